@@ -1,0 +1,58 @@
+"""Every error of ours, split by who must act."""
+
+import re
+from importlib import import_module
+from typing import Any
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a file name or key cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+class ShmfeedError(Exception):
+    """The base of every error that shmfeed raises."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
+
+class UsageError(ShmfeedError):
+    """A call was wrong: change its arguments."""
+
+
+class DataError(ShmfeedError):
+    """A file is missing, damaged, changed or not what the call says it is."""
+
+
+class UserCodeError(ShmfeedError):
+    """A map, dataset, hook or generator raised, crashed, hung or returned something unusable."""
+
+
+class BudgetError(ShmfeedError):
+    """The work does not fit in `memory`. The message gives a figure that does."""
+
+
+class ServerError(ShmfeedError):
+    """The server is absent, dead or of another version."""
+
+
+class UnknownLengthError(UsageError, TypeError):
+    """`len()` of a stream whose length is unknown. `list()` expects a TypeError here."""
+
+
+class SelectionError(UsageError, IndexError):
+    """Rows were chosen that the source does not have."""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """Import an optional dependency, or name the command that installs it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise UsageError(
+            f"{purpose} needs {module}, which failed to import ({error}). "
+            f'In a checkout of shmfeed, run: pip install ".[{extra}]"'
+        ) from error

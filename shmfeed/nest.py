@@ -1,0 +1,59 @@
+"""Nests of tuples and dicts, taken apart into a structure and its leaves, and put back."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
+
+from shmfeed.errors import UsageError
+
+# None stands for a leaf. A structure is plain data, so that it can travel in a message.
+Structure: TypeAlias = "list[Structure] | dict[Any, Structure] | None"
+
+MAX_DEPTH = 32
+
+
+def flatten(nest: Any, branches: tuple[type, ...] = (tuple, list)) -> tuple[Structure, list[Any]]:
+    """Split a nest into its structure and leaves. Dicts and the types in `branches` are its inner nodes."""
+    leaves: list[Any] = []
+
+    def walk(node: Any, depth: int) -> Structure:
+        if depth > MAX_DEPTH:
+            raise UsageError(f"Tuples and dicts are nested more than {MAX_DEPTH} deep. Flatten them.")
+        if isinstance(node, branches):
+            return [walk(child, depth + 1) for child in node]  # type: ignore[attr-defined]
+        if isinstance(node, dict):
+            return {key: walk(child, depth + 1) for key, child in node.items()}
+        leaves.append(node)
+        return None
+
+    return walk(nest, 0), leaves
+
+
+def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
+    """The inverse of `flatten`, with tuples for lists."""
+    return _fill(structure, iter(leaves))
+
+
+def _fill(structure: Structure, leaves: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    if isinstance(structure, dict):
+        return {key: _fill(child, leaves) for key, child in structure.items()}
+    return tuple([_fill(child, leaves) for child in structure])
+
+
+def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+    structure, leaves = flatten(nest)
+    return unflatten(structure, map(function, leaves))
+
+
+def paths(structure: Structure, prefix: str = "") -> list[str]:
+    """How each leaf is reached, such as `[0]['image']`."""
+    if structure is None:
+        return [prefix]
+    children = structure.items() if isinstance(structure, dict) else enumerate(structure)
+    return [path for key, child in children for path in paths(child, f"{prefix}[{key!r}]")]
+
+
+def sketch(structure: Structure) -> str:
+    """A structure as text for a message, such as `(array, {'label': array})`."""
+    return repr(unflatten(structure, iter(lambda: ..., None))).replace("Ellipsis", "array")

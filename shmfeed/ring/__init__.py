@@ -1,0 +1,1 @@
+"""The arena in shared memory, and the layout of batches in it."""

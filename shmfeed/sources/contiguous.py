@@ -1,0 +1,105 @@
+"""The tuned path: rows that lie one after another in a file, read by the kernel straight into place."""
+
+import mmap
+import os
+from contextlib import suppress
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from shmfeed.errors import DataError
+from shmfeed.sources.array import AnyArray, Array, Indices
+from shmfeed.sources.stored import StoredFile
+
+# Below this, a system call costs more than the row's copy, and a disk reads a whole page anyway.
+TINY_ROW = 4096
+# A mapping costs each worker page tables of 1/512 of its size, so only this much is ever mapped.
+MAX_MAPPED = 256 << 20
+# Ascending tiny rows are read as one span, and picked from it, where the span is no larger than this.
+MAX_SPAN = 1 << 20
+# One read returns at most 2 GiB.
+MAX_READ = 1 << 30
+
+
+class Contiguous(Array):
+    """C-ordered rows from byte `offset` of a file. `stride` is the bytes between rows, where they have gaps."""
+
+    def __init__(
+        self,
+        file: StoredFile,
+        label: str,
+        offset: int,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        stride: int | None = None,
+    ) -> None:
+        self.file, self.path, self.label, self.offset, self.shape = file, file.path, label, offset, shape
+        self.stored_dtype, self.dtype = dtype, dtype.newbyteorder("=")
+        self.stride = self.row_bytes if stride is None else stride
+        self.end = offset + (len(self) - 1) * self.stride + self.row_bytes
+        self._mapped: AnyArray | None = None
+        if len(self) and self.end > file.size:
+            raise DataError(
+                f"{label} should end at byte {self.end:,}, but the file has {file.size:,}. "
+                "It is truncated or its header is damaged: copy or write it again."
+            )
+
+    def map(self) -> None:
+        """Gather from a mapping from now on, which costs no system call for each row."""
+        if self.row_bytes and len(self) and self.stride == self.row_bytes:
+            skip = self.offset % mmap.ALLOCATIONGRANULARITY
+            start = self.offset - skip
+            self.file.check()
+            mapping = mmap.mmap(self.file.descriptor(), self.end - start, prot=mmap.PROT_READ, offset=start)
+            mapping.madvise(mmap.MADV_WILLNEED)
+            self._mapped = np.ndarray((len(self), self.row_bytes), np.uint8, mapping, skip)
+
+    def read_into(self, rows: Indices, out: AnyArray) -> None:
+        """As for any Array. Where `out` has room for more, each of `rows` starts a run that fills its share."""
+        if not out.size:
+            return
+        raw = out.reshape(len(rows), -1).view(np.uint8)
+        try:
+            if self._mapped is not None and raw.shape[1] == self.row_bytes:
+                # Touching a mapping past the end of a truncated file would be a SIGBUS.
+                self.file.check()
+                self._mapped.take(rows, 0, raw, "clip")
+            else:
+                self._read(rows, raw)
+        except OSError as error:
+            raise DataError(f"Cannot read {self.label}: {error.strerror}. Check the disk.") from None
+        self.file.check()
+        if self.stored_dtype != self.dtype:
+            out[...] = out.view(self.stored_dtype)
+
+    def _read(self, rows: Indices, raw: AnyArray) -> None:
+        first, span = int(rows[0]), int(rows[-1] - rows[0]) + 1
+        if 0 < span < 64 * len(rows) and raw.shape[1] == self.stride:
+            steps = rows[1:] - rows[:-1]
+            if span == len(rows) and (steps == 1).all():
+                return self._fill(raw.reshape(-1), self.offset + first * self.stride)
+            if self.stride < TINY_ROW and span * self.stride <= MAX_SPAN and (steps >= 0).all():
+                scratch = np.empty((span, self.stride), np.uint8)
+                self._fill(scratch.reshape(-1), self.offset + first * self.stride)
+                scratch.take(rows - first, 0, raw, "clip")
+                return None
+        descriptor, offsets = self.file.descriptor(), (rows * self.stride + self.offset).tolist()
+        # Rows in the page cache need no hint. NOWAIT fails at the first that is not there.
+        with suppress(OSError):
+            if sum(map(os.preadv, repeat(descriptor), zip(raw), offsets, repeat(os.RWF_NOWAIT))) == raw.size:
+                return None
+        for offset in offsets:
+            os.posix_fadvise(descriptor, offset, raw.shape[1], os.POSIX_FADV_WILLNEED)
+        for row, offset in zip(raw, offsets, strict=True):
+            self._fill(row, offset)
+        return None
+
+    def _fill(self, raw: AnyArray, offset: int) -> None:
+        descriptor, done = self.file.descriptor(), 0
+        while done < raw.size:
+            count = os.preadv(descriptor, (raw[done : done + MAX_READ],), offset + done)
+            if not count:
+                self.file.check()
+                raise DataError(f"{self.label} ends early, at byte {offset + done:,}. Copy the file again.")
+            done += count

@@ -1,0 +1,170 @@
+"""A source of rows: a nest of columns of one length, with selection, splitting and sliding."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations
+from typing import Any, NoReturn
+
+import numpy as np
+
+from shmfeed import nest
+from shmfeed.errors import DataError, UsageError
+from shmfeed.sources import memmap, selection
+from shmfeed.sources.array import AnyArray, InMemory
+from shmfeed.sources.column import Column, Pick, Runs
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rows:
+    structure: nest.Structure
+    columns: tuple[Column, ...]
+    #: The call that made it. A saved position records it.
+    kind: str = "arrays"
+    #: The class names of an image folder, in the order of their labels.
+    classes: list[str] | None = None
+    #: The user's objects among the columns that have epoch hooks.
+    hooked: tuple[Any, ...] = ()
+    #: Whether it is an object whose items are whole batches.
+    whole: bool = False
+
+    @classmethod
+    def of(cls, columns: Any, **fields: Any) -> "Rows":
+        """From a Column, or a nest of tuples and dicts of them."""
+        structure, leaves = nest.flatten(columns)
+        if not leaves:
+            raise UsageError("The source is an empty tuple or dict. Name at least one array.")
+        _check_pairing(leaves)
+        if not len(leaves[0]):
+            raise DataError(f"{leaves[0].label} is empty: it has no rows. Give data with at least one row.")
+        return cls(structure, tuple(leaves), **fields)
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+    def __repr__(self) -> str:
+        return f"<shmfeed source: {len(self)} rows of {', '.join(column.label for column in self.columns)}>"
+
+    def __iter__(self) -> Iterator[NoReturn]:
+        raise UsageError("A source is read through a feed: shmfeed.start(shmfeed.Pipeline(source, ...)).")
+
+    def __getitem__(self, chosen: slice | Sequence[int] | Sequence[bool] | AnyArray) -> "Rows":
+        """The rows of a slice, of indices (in that order, repeats allowed) or of a mask."""
+        self._refuse_if_hooked("selection")
+        return self.select(selection.to_pick(chosen, len(self)))
+
+    def select(self, pick: Pick) -> "Rows":
+        return replace(self, columns=tuple(column.select(pick) for column in self.columns))
+
+    def split(self, fraction: float, seed: int = 0) -> tuple["Rows", "Rows"]:
+        """`(train, validation)`: disjoint and random, each in this source's order."""
+        self._refuse_if_hooked("split")
+        if self.slides:
+            raise UsageError(
+                "split after sliding would put overlapping samples on both sides. Hold out a period first, "
+                "and slide each part: source[:cut].sliding(...) and source[cut:].sliding(...)."
+            )
+        held_out = selection.draw(len(self), fraction, seed)
+        return self[~held_out], self[held_out]
+
+    def sliding(self, length: int | Sequence[int], stride: int = 1, *, across_files: bool = False) -> "Rows":
+        """Samples of `length` consecutive rows, or of the rows at a list of offsets, every `stride` rows."""
+        self._refuse_if_hooked("sliding")
+        if self.slides or self.whole:
+            raise UsageError("sliding needs single rows, but these are batches or sliding samples already.")
+        offsets = selection.to_offsets(length, len(self))
+        if not isinstance(stride, int | np.integer) or stride < 1:
+            raise UsageError(f"stride must be a whole number of at least 1, but is {stride!r}.")
+        span, edges = int(offsets.max()) + 1, selection.unbroken_runs(self.columns, across_files)
+        sizes = np.diff(edges)
+        fits = sizes >= span
+        if not fits.any():
+            raise UsageError(
+                f"A sliding sample spans {span} rows, but the longest run of {self.columns[0].label} has "
+                f"{sizes.max()}. A sample never spans a gap in a selection, nor two files unless "
+                "across_files=True. Use a smaller length."
+            )
+        counts = (sizes[fits] - span) // stride + 1
+        runs = Runs(edges[:-1][fits], np.concatenate([[0], counts.cumsum()]), operator.index(stride))
+        return replace(self, columns=tuple(replace(c.select(runs), offsets=offsets) for c in self.columns))
+
+    @property
+    def slides(self) -> bool:
+        return any(column.offsets is not None for column in self.columns)
+
+    def describe(self, sample: int) -> str:
+        return max(self.columns, key=lambda column: column.shards[0].path is not None).describe(sample)
+
+    def _refuse_if_hooked(self, action: str) -> None:
+        if self.hooked:
+            raise UsageError(
+                f"{type(self.hooked[0]).__name__} has an epoch hook and may reorder itself, so {action} would "
+                "choose other rows each epoch. Make one object for each part instead."
+            )
+
+
+def rows(source: Any) -> Rows:
+    """Join a tuple or dict of row sources and NumPy arrays into one source, which has `split` and the rest."""
+    if isinstance(source, Rows):
+        return source
+    structure, leaves = nest.flatten(source, (tuple,))
+    parts = [_as_rows(leaf) for leaf in leaves]
+    return Rows.of(
+        nest.unflatten(structure, (nest.unflatten(part.structure, part.columns) for part in parts)),
+        kind="+".join(dict.fromkeys(part.kind for part in parts)),
+        classes=next((part.classes for part in parts if part.classes), None),
+        hooked=tuple(owner for part in parts for owner in part.hooked),
+    )
+
+
+def _as_rows(leaf: Any) -> Rows:
+    if isinstance(leaf, Rows) and not leaf.whole:
+        return leaf
+    if isinstance(leaf, np.ndarray):
+        return Rows.of(Column.of([memmap.as_array(leaf) or InMemory(leaf)]))
+    raise UsageError(
+        f"A {type(leaf).__name__} is not a source of single rows. Use shmfeed.arrays for files, np.asarray for "
+        "a list of labels, a tuple to pair sources, and shmfeed.samples or shmfeed.batches for an object."
+    )
+
+
+def _check_pairing(columns: list[Column]) -> None:
+    """Refuse columns whose rows may not belong together."""
+    named = [column for column in columns if column.names is not None]
+    for other in named[1:]:
+        _check_names(named[0], other)
+    for column in columns:
+        if len(column) != len(columns[0]):
+            raise DataError(
+                f"{columns[0].label} has {len(columns[0])} rows, but {column.label} has {len(column)}. "
+                "Fields of one source need equal lengths: choose other keys, or slice the longer."
+            )
+    sharded = [column for column in columns if len(column.shards) > 1 and not column.picks]
+    for one, other in combinations(sharded, 2):
+        if not np.array_equal(one.edges, other.edges):
+            pairs = zip(one.shards, other.shards, strict=False)
+            a, b = next(((a, b) for a, b in pairs if len(a) != len(b)), (one.shards[-1], other.shards[-1]))
+            raise DataError(
+                f"Paired shards must match one by one, but {a.label} ({len(a)} rows, of {len(one.shards)} "
+                f"shards) is paired with {b.label} ({len(b)} rows, of {len(other.shards)}). Check both lists."
+            )
+    unsharded = any(len(column.shards) == 1 and column.names is None for column in columns if not column.ambiguous)
+    for column in columns:
+        if column.ambiguous and unsharded:
+            raise UsageError(
+                f"The files of {column.ambiguous} sort one way naturally (2 before 10) and another by sorted(), "
+                "so it is unclear which rows of the paired source belong to them. Pass a list of paths."
+            )
+
+
+def _check_names(one: Column, other: Column) -> None:
+    assert one.names is not None and other.names is not None
+    if one.names == other.names:
+        return
+    for here, there in ((one, other), (other, one)):
+        if lone := set(here.names or ()).difference(there.names or ()):
+            raise DataError(
+                f"{min(lone)!r} of {here.label} has no file of the same name in {there.label} "
+                f"({len(lone)} lack one). Add the missing files, or pass lists of the pairs there are."
+            )
+    raise DataError(f"{one.label} and {other.label} list the same names in different orders. Sort both alike.")
