@@ -1,0 +1,178 @@
+"""Finds image files and their classes, and holds their paths in a few flat buffers.
+
+A million Python strings would be copied into every worker, page by page, as their reference counts changed.
+"""
+
+import os
+import re
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from shmfeed.errors import DataError, UsageError
+from shmfeed.sources.array import Indices
+from shmfeed.sources.image_decoding import EXTENSIONS
+from shmfeed.sources.paths import Listing
+from shmfeed.sources.stored import StoredFile
+
+# Archivers, file servers and Python leave these, and as classes they would shift the labels.
+LITTER = frozenset({"__MACOSX", "@eaDir", "__pycache__"})
+_DIGITS = re.compile(r"\d+")
+
+
+class ImageFiles(Sequence[str]):
+    """Files below `root`. As a sequence, the names that pair them: relative paths without extensions."""
+
+    def __init__(self, root: str) -> None:
+        self.root = os.path.join(root, "")
+        self._text = bytearray()
+        self._edges, self.sizes, self.mtimes = array("q", [0]), array("q"), array("q")
+
+    def add(self, relative: str, size: int, mtime_ns: int) -> None:
+        self._text += os.fsencode(relative)
+        self._edges.append(len(self._text))
+        self.sizes.append(size)
+        self.mtimes.append(mtime_ns)
+
+    def _relative(self, row: int) -> str:
+        return os.fsdecode(bytes(self._text[self._edges[row] : self._edges[row + 1]]))
+
+    def path(self, row: int) -> str:
+        return self.root + self._relative(row)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def __getitem__(self, row: Any) -> Any:
+        return _stem(self._relative(range(len(self))[row]))
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Sequence) and len(self) == len(other) and all(map(str.__eq__, self, other))
+        )
+
+
+@dataclass
+class Found:
+    files: ImageFiles
+    classes: list[str] | None = None
+    labels: Indices = field(default_factory=lambda: np.empty(0, np.int64))
+    #: See `Listing.ambiguous`.
+    ambiguous: str | None = None
+
+
+def in_folder(root: str, classes: list[str] | Literal[False] | None) -> Found:
+    found = Found(ImageFiles(root))
+    loose, folders = _entries(root)
+    if classes is False or (classes is None and not folders):
+        _add_tree(found, "")
+    else:
+        found.classes = sorted(folders) if classes is None else _check_classes(root, classes, folders)
+        counts = [_add_tree(found, name + "/") if name in folders else 0 for name in found.classes]
+        found.labels = np.repeat(np.arange(len(counts)), counts)
+        filled = [name + "/" for name, count in zip(found.classes, counts, strict=True) if count]
+        if not filled == sorted(filled) == sorted(filled, key=_natural):
+            found.ambiguous = root
+        if loose and classes is None:
+            if not filled:
+                return in_folder(root, False)
+            raise DataError(
+                f"{root} has class folders, but {min(loose)} lies outside them ({len(loose)} such images). "
+                "Move them, name the classes to read, or pass classes=False for all images and no labels."
+            )
+    if not found.files:
+        raise DataError(f"{root} holds no images ({' '.join(EXTENSIONS)}). Check the folder.")
+    return found
+
+
+def in_listing(listing: Listing, classes: list[str] | Literal[False] | None) -> Found:
+    """With `classes`, each file's class is the name of the folder that it is in."""
+    parents = {os.path.dirname(path) for path in listing.paths}
+    found = Found(ImageFiles(os.path.commonpath(list(parents))), classes or None, ambiguous=listing.ambiguous)
+    for path in listing.paths:
+        file = StoredFile.at(path)
+        found.files.add(path[len(found.files.root) :], file.size, file.mtime_ns)
+    if classes:
+        numbers = {name: number for number, name in enumerate(classes)}
+        if strays := [parent for parent in parents if os.path.basename(parent) not in numbers]:
+            raise UsageError(
+                f"The folder {min(strays)} is not among the classes {_some(classes)}. Add it or leave it out."
+            )
+        found.labels = np.array([numbers[path.rsplit("/", 2)[-2]] for path in listing.paths], np.int64)
+    return found
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(EXTENSIONS)
+
+
+def _check_classes(root: str, classes: list[str], folders: set[str]) -> list[str]:
+    """A list may leave out folders, or hold classes that have none. Both at once looks like a misspelling."""
+    absent = set(classes) - folders
+    if absent and (folders.difference(classes) or not folders):
+        raise UsageError(
+            f"{root} has no folder for the class {min(absent)!r}. It has: {_some(folders) or 'none'}. "
+            "Check the spelling."
+        )
+    return classes
+
+
+def _some(names: Iterable[str]) -> str:
+    listed = sorted(names)
+    return ", ".join(listed[:20]) + (", ..." if len(listed) > 20 else "")
+
+
+def _add_tree(found: Found, prefix: str) -> int:
+    """Add every image below a folder, and count them."""
+    files = found.files
+    plain = sorted(_walk(files.root, prefix, ()))
+    # Extensions are left out of the order, so that images and their masks sort alike.
+    natural = sorted(plain, key=lambda name: _natural(_stem(name)))
+    if natural != plain:
+        found.ambiguous = os.path.dirname(files.root)
+    for name in natural:
+        try:
+            status = os.stat(files.root + name)
+        except OSError as error:
+            raise DataError(f"Cannot read {files.root}{name}: {error.strerror}. Mend or remove it.") from None
+        files.add(name, status.st_size, status.st_mtime_ns)
+    return len(natural)
+
+
+def _walk(root: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
+    real = os.path.realpath(root + prefix)
+    if real in above:
+        raise DataError(f"{root}{prefix} links back to {real}, so the folder has no end. Remove the link.")
+    names, folders = _entries(root + prefix)
+    yield from (prefix + name for name in names)
+    for folder in folders:
+        yield from _walk(root, f"{prefix}{folder}/", (*above, real))
+
+
+def _entries(folder: str) -> tuple[list[str], set[str]]:
+    """The images and subfolders of one folder, without the hidden ones."""
+    names, folders = [], set()
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.name.startswith(".") or entry.name in LITTER:
+                    continue
+                if entry.is_dir():
+                    folders.add(entry.name)
+                elif is_image(entry.name):
+                    names.append(entry.name)
+    except OSError as error:
+        raise DataError(f"Cannot list {folder}: {error.strerror}. Check the folder.") from None
+    return names, folders
+
+
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0] or name
+
+
+def _natural(name: str) -> str:
+    """The order of `in_natural_order` as one string, which is several times quicker to make and to sort."""
+    return _DIGITS.sub(lambda digits: "\0" + digits[0].zfill(24), name)

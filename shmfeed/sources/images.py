@@ -1,0 +1,166 @@
+"""`images`: a folder or list of image files, as rows of one size."""
+
+import os
+import warnings
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any, BinaryIO, Literal
+
+import numpy as np
+
+from shmfeed.errors import DataError, ShmfeedError, UsageError
+from shmfeed.sources import image_decoding, image_listing
+from shmfeed.sources.array import AnyArray, Array, Indices, InMemory
+from shmfeed.sources.column import Column
+from shmfeed.sources.image_decoding import MAX_PIXELS, Header
+from shmfeed.sources.image_listing import ImageFiles
+from shmfeed.sources.paths import Listing, Paths, expand
+from shmfeed.sources.rows import Rows
+from shmfeed.sources.stored import SourceChangedError
+
+MODES = ("rgb", "grey", "mask")
+# Opening every file would take minutes, so this many of the largest, and as many others, stand for all.
+SAMPLED = 32
+# A JPEG or WebP file is read whole before it is decoded.
+MAX_FILE_BYTES = 1 << 30
+
+
+def images(
+    folder_or_paths: Paths,
+    *,
+    size: tuple[int, int],
+    classes: Iterable[str] | Literal[False] | None = None,
+    mode: Literal["rgb", "grey", "mask"] = "rgb",
+) -> Rows:
+    """Rows of `(image, label)`, or of images alone, stretched to `size=(height, width)`.
+
+    A folder's classes are its subfolders in sorted order, or those that `classes` lists; False gives none.
+    A glob or a list has labels only with `classes`. Images are uint8, with 3 channels or, for `mode="grey"`,
+    with 1. `mode="mask"` gives the stored values, never blended.
+    """
+    if mode not in MODES:
+        raise UsageError(f"mode must be one of {', '.join(map(repr, MODES))}, but is {mode!r:.40}.")
+    size, chosen, listing = _check_size(size), _check_classes(classes), expand(folder_or_paths)
+    given = None
+    if isinstance(folder_or_paths, str | os.PathLike):
+        given = os.path.abspath(os.path.expanduser(folder_or_paths))
+    if given and os.path.isdir(given):
+        found = image_listing.in_folder(given, chosen)
+    else:
+        if given and listing.paths != [given]:
+            listing = _images_among(listing, given)
+        found = image_listing.in_listing(listing, chosen)
+    label = given or f"the listed images in {found.files.root}"
+    # A list is in the user's own order, which is how files with unlike names are paired.
+    pairing: dict[str, Any] = {"ambiguous": found.ambiguous, "names": found.files if given else None}
+    pictures = Column.of([Images(found.files, label, size, mode)], **pairing)
+    if found.classes is None:
+        return Rows.of(pictures, kind="images")
+    labels = Column.of([InMemory(found.labels, f"the labels of {label}")], **pairing)
+    return Rows.of((pictures, labels), kind="images", classes=found.classes)
+
+
+class Images(Array):
+    decoded = True
+
+    def __init__(self, files: ImageFiles, label: str, size: tuple[int, int], mode: str) -> None:
+        self.files, self.path, self.label, self.mask = files, files.root, label, mode == "mask"
+        headers = self._sample_headers(size)
+        channels, self.dtype = 3 if mode == "rgb" else 1, np.dtype(np.uint8)
+        if self.mask:
+            channels, self.dtype = image_decoding.mask_type(headers)
+        self.shape = (len(files), *size, channels)
+        largest = max((header.scratch_bytes for header in headers), default=0)
+        self.scratch_bytes = image_decoding.LIBRARY_BYTES + largest + 2 * self.row_bytes
+
+    def prepare(self) -> None:
+        image_decoding.load_libraries()
+
+    def describe(self, row: int) -> str:
+        return self.files.path(row)
+
+    def read_into(self, rows: Indices, out: AnyArray) -> None:
+        # Pillow warns of odd metadata and of sizes, none of which changes a pixel.
+        with warnings.catch_warnings(action="ignore"):
+            for row, target in zip(rows.tolist(), out, strict=True):
+                with self._open(row) as file:
+                    try:
+                        image_decoding.decode_into(file, target, self.mask)
+                    except (ShmfeedError, MemoryError):
+                        raise
+                    except Exception as error:  # Decoders raise a dozen types for a damaged file.
+                        raise self._unreadable(row, str(error) or type(error).__name__) from None
+                    finally:
+                        self._check_unchanged(row, file)
+
+    def _open(self, row: int) -> BinaryIO:
+        path, size = self.files.path(row), self.files.sizes[row]
+        try:
+            # Opening must not block if the name is a pipe's.
+            file = open(path, "rb", 8192, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))  # noqa: SIM115
+        except FileNotFoundError:
+            raise SourceChangedError(
+                f"{path} was removed after its source was made. Leave files alone during a run."
+            ) from None
+        except OSError as error:
+            raise self._unreadable(row, str(error.strerror)) from None
+        if not 0 < size <= MAX_FILE_BYTES:
+            file.close()
+            raise self._unreadable(row, "it is over the limit of 1 GiB" if size else "it is empty")
+        return file
+
+    def _check_unchanged(self, row: int, file: BinaryIO) -> None:
+        status = os.fstat(file.fileno())
+        if (status.st_size, status.st_mtime_ns) != (self.files.sizes[row], self.files.mtimes[row]):
+            raise SourceChangedError(
+                f"{self.describe(row)} was rewritten or replaced after its source was made. "
+                "Leave files alone during a run, and make the source again after they change."
+            )
+
+    def _unreadable(self, row: int, cause: str) -> DataError:
+        return DataError(
+            f"Cannot read the image {self.describe(row)}: {cause.rstrip('.')}. "
+            'Replace or remove it, or pass on_error="skip".'
+        )
+
+    def _sample_headers(self, size: tuple[int, int]) -> list[Header]:
+        sizes = np.asarray(self.files.sizes)
+        spaced = np.linspace(0, len(sizes) - 1, SAMPLED).astype(np.int64)
+        headers = []
+        image_decoding.pillow()
+        for row in np.union1d(spaced, sizes.argsort(kind="stable")[-SAMPLED:]).tolist():
+            # A bad file is reported when it is read, where on_error applies.
+            with suppress(Exception), warnings.catch_warnings(action="ignore"), self._open(row) as file:
+                headers.append(image_decoding.read_header(file, int(sizes[row]), size, self.mask))
+        return headers
+
+
+def _images_among(matches: Listing, pattern: str) -> Listing:
+    if paths := list(filter(image_listing.is_image, matches.paths)):
+        return matches._replace(paths=paths)
+    raise DataError(f"{pattern} matches no image files. Give their folder, or a pattern like photos/*.jpg.")
+
+
+def _check_size(size: Any) -> tuple[int, int]:
+    if not (
+        isinstance(size, Sequence | np.ndarray)
+        and len(size) == 2
+        and all(isinstance(side, int | np.integer) and side > 0 for side in size)
+        and int(size[0]) * int(size[1]) <= MAX_PIXELS
+    ):
+        raise UsageError(
+            f"size must be (height, width), two positive whole numbers of at most {MAX_PIXELS:,} pixels "
+            f"together, such as (224, 224), but is {size!r:.60}."
+        )
+    return int(size[0]), int(size[1])
+
+
+def _check_classes(classes: Any) -> list[str] | Literal[False] | None:
+    if classes is None or classes is False:
+        return classes
+    names = list(classes) if isinstance(classes, Iterable) and not isinstance(classes, str | set) else []
+    if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise UsageError(
+            f"classes must be a list of distinct folder names, or False for no labels, but is {classes!r:.80}."
+        )
+    return list(map(str, names))
