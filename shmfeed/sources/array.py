@@ -2,15 +2,26 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shmfeed.errors import UsageError
+from shmfeed.errors import DataError, UsageError
+from shmfeed.sources.stored import StoredFile
 
 Indices: TypeAlias = NDArray[np.int64]
 AnyArray: TypeAlias = NDArray[Any]
+#: A part of an array: one slice, with a start and a stop, for each axis.
+Box: TypeAlias = tuple[slice, ...]
+
+
+class CorruptError(DataError):
+    """Some stored bytes do not decode. It will be so on every try, and the rest of the file may be sound."""
+
+
+Piece: TypeAlias = tuple[Box, AnyArray | CorruptError]
 
 
 class Array(ABC):
@@ -32,6 +43,8 @@ class Array(ABC):
     decoded: bool = False
     #: Heap that one worker needs to read it: a decoder's buffers and its library's state.
     scratch_bytes: int = 0
+    #: Whether it has no random access at all, so that it must be read from `cache.unpacked(array)`.
+    must_unpack: bool = False
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -53,6 +66,34 @@ class Array(ABC):
 
     def prepare(self) -> None:  # noqa: B027
         """Import and load, once in the template, what workers should share instead of loading each."""
+
+    def origin(self) -> tuple[Sequence[StoredFile], str]:
+        """The files that its values come from, and a tag that no other array of those files has."""
+        files = [StoredFile.at(self.path)] if self.path else []
+        return files, f"{type(self).__name__} {self.label} {self.shape} {self.dtype}"
+
+    def pieces(self, cells: int) -> Iterator[Piece]:
+        """All of the array, in the order cheapest to read, in boxes of about `cells` elements at most."""
+        unit = 1 if self.must_unpack else self.chunk_rows
+        # The size of a ragged row is unknown until it is read.
+        count = 1 if self.dtype.hasobject else cells // max(1, math.prod(self.shape[1:]) * unit)
+        step = max(1, count) * unit
+        for low in range(0, len(self), step):
+            yield from self._row_pieces(low, min(low + step, len(self)))
+
+    def _row_pieces(self, low: int, high: int) -> Iterator[Piece]:
+        box = (slice(low, high), *(slice(0, size) for size in self.shape[1:]))
+        values = np.empty((high - low, *self.shape[1:]), self.dtype)
+        try:
+            self.read_into(np.arange(low, high), values)
+        except CorruptError as error:
+            if high - low <= self.chunk_rows:
+                yield box, error
+            else:
+                for start in range(low, high, self.chunk_rows):
+                    yield from self._row_pieces(start, min(start + self.chunk_rows, high))
+        else:
+            yield box, values
 
 
 class InMemory(Array):
