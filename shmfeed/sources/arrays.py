@@ -26,9 +26,9 @@ MAX_SHOWN = 20
 def arrays(paths: Paths, keys: Any = None, *, axis: Any = None) -> Rows:
     """Rows of the arrays in HDF5, `.mat`, NetCDF, `.npy` or `.npz` files.
 
-    `paths` is a path, a glob or a list; shards join end to end. `keys` is a name, or a tuple or dict of names,
-    and batches have that structure; None needs a file with one array. `axis` is the sample axis, one for all
-    keys or in the structure of `keys`. None means 0, but in a `.mat` file the only axis that fits.
+    `paths` is a path, a glob or a list; shards join end to end. `keys` is a name, or a tuple or dict of
+    names, and batches have that structure; None needs a file with one array. `axis` is the sample axis, one
+    for all keys or in the structure of `keys`. None means 0, but in a `.mat` file the only axis that fits.
     """
     structure, names = nest.flatten(keys)
     if keys is not None and not all(isinstance(name, str) for name in names):
@@ -63,7 +63,7 @@ def _spread(axis: Any, structure: nest.Structure, keys: Any) -> list[Any]:
             each for part, child in zip(axis, structure, strict=True) for each in _spread(part, child, keys)
         ]
     raise UsageError(
-        f"axis must be a whole number, or numbers in the structure of keys={keys!r:.200}, but has {axis!r:.200}."
+        f"axis must be a whole number, or numbers arranged as keys={keys!r:.200}, but has {axis!r:.200}."
     )
 
 
@@ -170,14 +170,14 @@ def reader(variable: Variable, axis: int) -> Array:
     _require_rows(variable)
     if variable.dtype.names and variable.dtype.hasobject:
         raise UsageError(
-            f"{variable.label} has fields of variable length, which one array cannot hold. Name the fields that "
-            f"you want as keys, by adding to its name: {', '.join('/' + name for name in variable.dtype.names)}."
+            f"{variable.label} has fields of variable length, which one array cannot hold. "
+            f"Choose fields by adding to its key: {', '.join('/' + name for name in variable.dtype.names)}."
         )
     array = variable.along(_checked(variable, axis))
     if array.row_bytes > MAX_ROW_BYTES:
         raise DataError(
-            f"A row of {array.label}, of the shape {array.shape[1:]}, would take {array.row_bytes:,} bytes, and "
-            "the limit is 4 GiB. Choose another axis, or write the file again if its header is damaged."
+            f"A row of {array.label}, of the shape {array.shape[1:]}, would take {array.row_bytes:,} bytes, "
+            "and the limit is 4 GiB. Choose another axis, or write the file again if its header is damaged."
         )
     if array.dtype.hasobject and len(array.shape) > 1:
         return Reshaped(array, partial(stack_objects, array.label), array.shape[:1], "stacked")

@@ -45,7 +45,8 @@ def _list_chunks(dataset: Any, table: AnyArray) -> AnyArray:
     base = dataset.file.userblock_size
     if base and _offsets_include_user_block():
         base = 0
-    chunks, found = dataset.chunks, []
+    chunks = dataset.chunks
+    found: list[Any] = []
 
     def flush() -> None:
         corners, skipped, offsets, sizes = zip(*found, strict=True)

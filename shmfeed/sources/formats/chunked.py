@@ -73,7 +73,8 @@ class Chunked(Tiled):
     def _read_singles(self, rows: Indices, out: AnyArray) -> None:
         """Each row is a chunk. The kernel fetches the later ones while the first are inflated."""
         entries = self.table.reshape(-1)[rows].tolist()
-        descriptor, seen = self.file.descriptor(), {}
+        descriptor = self.file.descriptor()
+        seen: dict[int, int] = {}
         for offset, size, _ in entries[1:]:
             if size and 0 <= offset < self.file.size:
                 os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)

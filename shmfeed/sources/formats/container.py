@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,13 +45,13 @@ class Variable:
 
 
 class Container(ABC):
-    """An open file. `stack` closes what it opens."""
+    """An open file."""
 
     kind: str
     #: Whether the format has no convention for which axis holds the samples.
     matlab = False
 
-    def __init__(self, file: StoredFile, stack: ExitStack) -> None:
+    def __init__(self, file: StoredFile) -> None:
         self.file = file
 
     def label(self, name: str) -> str:
@@ -72,14 +72,14 @@ def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def axis_order(ndim: int, axis: int, reverse: bool = False) -> tuple[int, ...]:
-    """The stored axis behind each axis of a reader. `reverse` is for Fortran order, stored as its transpose."""
+    """The stored axis behind each axis of a reader. `reverse` is for Fortran order, a stored transpose."""
     order = (axis, *(other for other in range(ndim) if other != axis))
     return tuple(ndim - 1 - each for each in order) if reverse else order
 
 
 @contextmanager
 def reading(label: str) -> Iterator[None]:
-    """Name the file in whatever a parser raises: on damaged input, h5py, zipfile and NumPy raise most types."""
+    """Name the file in whatever a parser raises: on damaged input, h5py and zipfile raise most types."""
     try:
         yield
     except ShmfeedError:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from shmfeed.errors import DataError
+from shmfeed.sources.formats import mat4, mat5, netcdf3, npy
 from shmfeed.sources.formats.container import Container, reading
 from shmfeed.sources.stored import StoredFile
 
@@ -24,18 +25,26 @@ def opened(path: str) -> Iterator[Container]:
 
 
 def _container(file: StoredFile, stack: ExitStack) -> Container:
-    # Each import waits for a file that needs it: h5py's alone takes a tenth of a second.
     head = os.pread(file.descriptor(), 128, 0)
     if head.startswith((b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")):
-        from shmfeed.sources.formats.npy import Npy, Npz
+        return (npy.Npz if head.startswith(b"PK") else npy.Npy)(file)
+    if head.startswith(netcdf3.SIGNATURES):
+        return netcdf3.Netcdf3(file)
+    if head[124:] in (b"\x00\x01IM", b"\x01\x00MI"):
+        return mat5.Mat5(file)
+    if head.startswith(b"MATLAB 7.3") or _is_hdf5(file):
+        import h5py  # It takes a tenth of a second, which other formats should not pay.
 
-        return (Npz if head.startswith(b"PK") else Npy)(file, stack)
-    if _is_hdf5(file):
-        from shmfeed.sources.formats.hdf5 import Hdf5
+        from shmfeed.sources.formats import hdf5, mat73, netcdf4
 
-        return Hdf5(file, stack)
+        root = stack.enter_context(h5py.File(file.path, "r"))
+        if head.startswith(b"MATLAB"):
+            return mat73.Mat73(file, root)
+        return (netcdf4.Netcdf4 if netcdf4.is_netcdf(root) else hdf5.Hdf5)(file, root)
+    if mat4.header_of(head):
+        return mat4.Mat4(file)
     raise UnknownFormatError(
-        f"{file.path} is {'not' if file.size else 'empty, so it is not'} an HDF5, MATLAB, NetCDF, .npy or .npz "
+        f"{file.path} is {'' if file.size else 'empty, '}not an HDF5, MATLAB, NetCDF, .npy or .npz "
         "file. Use shmfeed.table for CSV and Parquet, shmfeed.images for pictures, or shmfeed.files with a "
         "loader of your own."
     )

@@ -1,4 +1,4 @@
-"""Arrays stored as one run of elements: read in place where rows are whole, and else streamed to the cache."""
+"""Arrays stored as one run of elements: read in place where rows are whole, else streamed to the cache."""
 
 import math
 import os
@@ -44,7 +44,7 @@ class Packing(ABC):
 
 @dataclass(frozen=True)
 class Plain(Packing):
-    """`size` bytes from `start`. With `gaps`, they lie in runs of `gaps[0]` bytes that begin `gaps[1]` apart."""
+    """`size` bytes from `start`. With `gaps`, in runs of `gaps[0]` bytes that begin `gaps[1]` apart."""
 
     file: StoredFile
     start: int

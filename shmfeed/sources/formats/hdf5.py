@@ -2,7 +2,6 @@
 
 import math
 import os
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -22,9 +21,9 @@ from shmfeed.sources.stored import StoredFile
 class Hdf5(Container):
     kind = "HDF5"
 
-    def __init__(self, file: StoredFile, stack: ExitStack) -> None:
-        super().__init__(file, stack)
-        self.root = stack.enter_context(h5py.File(file.path, "r"))
+    def __init__(self, file: StoredFile, root: Any) -> None:
+        super().__init__(file)
+        self.root = root
 
     def names(self) -> list[str]:
         found: list[str] = []
@@ -56,8 +55,9 @@ class Hdf5(Container):
         if node is None:
             link = self.root.get(name, getlink=True) if self.root.get(os.path.dirname(name) or "/") else None
             if isinstance(link, h5py.ExternalLink | h5py.SoftLink):
+                target = getattr(link, "filename", "this file")
                 raise DataError(
-                    f"{self.label(name)} is a link to {link.path!r} in {getattr(link, 'filename', 'this file')}, "
+                    f"{self.label(name)} is a link to {link.path!r} in {target}, "
                     "which is missing or unreadable. Put that back, or choose another key."
                 )
             return None
@@ -119,8 +119,8 @@ def address_of(dataset: Any, label: str) -> Address:
             address = replace(address, plugins=True)
         if not h5py.h5z.filter_avail(code):
             raise DataError(
-                f"{label} needs the HDF5 filter {code} ({name.decode(errors='replace'):.60}), which neither h5py "
-                "nor hdf5plugin has. Set HDF5_PLUGIN_PATH to its folder, or write the file with gzip."
+                f"{label} needs the HDF5 filter {code} ({name.decode(errors='replace'):.60}), which "
+                "neither h5py nor hdf5plugin has. Set HDF5_PLUGIN_PATH to its folder, or use gzip instead."
             )
     return address
 
@@ -138,9 +138,9 @@ def _decodable(dataset: Any, filters: list[Any], address: Address) -> bool:
 
 def _fill_value(dataset: Any) -> Any:
     fill, plist = np.zeros((), dataset.dtype), dataset.id.get_create_plist()
-    if plist.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED:
-        if plist.get_fill_time() != h5py.h5d.FILL_TIME_NEVER:
-            fill[...] = dataset.fillvalue
+    defined = plist.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
+    if defined and plist.get_fill_time() != h5py.h5d.FILL_TIME_NEVER:
+        fill[...] = dataset.fillvalue
     return fill
 
 

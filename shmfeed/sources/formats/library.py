@@ -88,7 +88,7 @@ def close_all() -> None:
 
 
 class Tiled(Array):
-    """An array stored in chunks. `order` gives the stored axis behind each of ours, and `chunks` is in ours."""
+    """An array stored in chunks. `order` gives the stored axis behind each of ours; `chunks` is in ours."""
 
     def __init__(
         self,
@@ -131,7 +131,7 @@ class Tiled(Array):
     def corrupt(self, low: int, high: int, cause: object) -> CorruptError:
         self.address.check()
         return CorruptError(
-            f"Rows {low} to {min(high, len(self)) - 1} of {self.label} are in a chunk that is corrupt: {cause}. "
+            f"Rows {low} to {min(high, len(self)) - 1} of {self.label} are in a corrupt chunk: {cause}. "
             'Copy or write the file again, or pass on_error="skip" to train without them.'
         )
 

@@ -4,7 +4,7 @@ import io
 import struct
 import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,8 +31,8 @@ class Npy(Container):
 class Npz(Container):
     kind = "NumPy .npz"
 
-    def __init__(self, file: StoredFile, stack: ExitStack) -> None:
-        super().__init__(file, stack)
+    def __init__(self, file: StoredFile) -> None:
+        super().__init__(file)
         with zipfile.ZipFile(file.path) as archive:
             self.members = {m.filename[:-4]: m for m in archive.infolist() if m.filename.endswith(".npy")}
 

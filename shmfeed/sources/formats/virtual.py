@@ -85,8 +85,8 @@ class Sources:
             plugins |= address.plugins
         if len(files) > MAX_LIBRARY_SOURCES:
             raise DataError(
-                f"{self.label} is a virtual dataset of {len(files)} files. More than {MAX_LIBRARY_SOURCES} are "
-                "read only where they join end to end along axis 0, with one type. Give the files as shards."
+                f"{self.label} is a virtual dataset of {len(files)} files. More than {MAX_LIBRARY_SOURCES} "
+                "are read only where they join end to end along axis 0, with one type. Give them as shards."
             )
         return replace(own, files=tuple(files), plugins=plugins, prefix=self.prefix)
 
