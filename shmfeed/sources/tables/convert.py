@@ -1,0 +1,146 @@
+"""Writes the chosen columns of a table into a folder of the cache, each field as one contiguous array.
+
+The types of the first batch are assumed to hold. Where a later value widens one, the pass goes on without
+writing, to learn every type, and a second pass writes.
+"""
+
+import csv
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import msgspec
+import numpy as np
+
+from shmfeed.errors import DataError, UsageError
+from shmfeed.sources import cache
+from shmfeed.sources.tables.delimited import Delimited, LongRowError
+from shmfeed.sources.tables.layout import MAX_ROW_BYTES
+from shmfeed.sources.tables.parquet import MAGIC, Parquet
+from shmfeed.sources.tables.request import CONTENTS, Contents, Field, Key, Request, keys_of, positions
+from shmfeed.sources.tables.values import TEXT, Values
+
+File: TypeAlias = Delimited | Parquet
+
+
+def convert(request: Request, folder: Path, label: str) -> None:
+    csv.field_size_limit(MAX_ROW_BYTES)
+    files = [_open(path, request) for path in request.paths]
+    fields: list[Field] = request.fields or list(_shared_names(files))
+    size = sum(map(os.path.getsize, request.paths))
+    with cache.progress(
+        f"Converting {label} to the cache, once", size, quiet=size < cache.ANNOUNCED_BYTES
+    ) as bar:
+        while True:
+            with suppress(LongRowError):
+                conversion = Conversion(files, fields, request.text, folder)
+                while not conversion.write(bar.update):
+                    bar.reset()
+                break
+    dtypes = [dtype.str for dtype in conversion.dtypes()]
+    shapes = [conversion.row_shape(field) for field in fields]
+    contents = Contents(fields, dtypes, shapes, [file.shard for file in files])
+    (folder / CONTENTS).write_bytes(msgspec.json.encode(contents))
+
+
+def _open(path: str, request: Request) -> File:
+    try:
+        with open(path, "rb") as file:
+            start = file.read(len(MAGIC))
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}. Check the file.") from None
+    suffix = os.path.splitext(path)[1].lower()
+    parquet = suffix == ".parquet" or (start == MAGIC and suffix not in (".csv", ".tsv"))
+    return Parquet(path) if parquet else Delimited(path, request)
+
+
+def _shared_names(files: list[File]) -> list[str]:
+    for file in files:
+        if lone := set(file.listed).symmetric_difference(files[0].listed):
+            raise DataError(
+                f"Only one of {files[0].path} and {file.path} has the column {min(lone)!r}. "
+                "Name the columns that they share in columns=."
+            )
+    return files[0].listed
+
+
+class Conversion:
+    def __init__(self, files: list[File], fields: list[Field], text: list[Key], folder: Path) -> None:
+        self.files, self.fields, self.folder = files, fields, folder
+        keys = list(dict.fromkeys(key for field in fields for key in keys_of(field)))
+        self.places = [positions(keys, file.names, file.path) for file in files]
+        as_text = positions(text, files[0].names, files[0].path)
+        self.columns = {key: Values(key, at in as_text) for key, at in zip(keys, self.places[0], strict=True)}
+
+    def write(self, advance: Callable[[int], Any]) -> bool:
+        """One pass over the files. False if it has to be repeated, because a type changed on the way."""
+        for stale in self.folder.iterdir():
+            stale.unlink()
+        assumed, sound = None, True
+        for file, places in zip(self.files, self.places, strict=True):
+            for batch in file.batches(places, advance):
+                converted = {
+                    key: values.convert(column, file, batch.records)
+                    for (key, values), column in zip(self.columns.items(), batch.columns, strict=True)
+                }
+                types = [values.dtype for values in self.columns.values()]
+                sound = sound and assumed in (None, types) and not any(map(self._unstackable, self.fields))
+                assumed = types
+                if sound:
+                    self._append(converted)
+        if assumed is None:
+            raise DataError(f"{self.files[0].path} has no rows of data. Give a file with at least one.")
+        self._check()
+        return sound
+
+    def dtypes(self) -> list[np.dtype[Any]]:
+        return [np.result_type(*(values.dtype for values in self._members(field))) for field in self.fields]
+
+    def row_shape(self, field: Field) -> tuple[int, ...]:
+        return (len(field),) if isinstance(field, list) else self.columns[field].row_shape or ()
+
+    def _members(self, field: Field) -> list[Values]:
+        return [self.columns[key] for key in keys_of(field)]
+
+    def _unstackable(self, field: Field) -> Values | None:
+        members = self._members(field) if isinstance(field, list) else []
+        return next((one for one in members if one.row_shape or np.dtype(one.dtype).kind not in "biuf"), None)
+
+    def _check(self) -> None:
+        for values in self.columns.values():
+            values.check()
+        for field in self.fields:
+            if odd := self._unstackable(field):
+                example = f" ({odd.word.where()} has {odd.word.value!r:.60})" if odd.word else ""
+                raise UsageError(
+                    f"A list of columns makes one matrix of numbers, but {odd.key!r} of {self.files[0].path} "
+                    f"does not hold one number a row{example}. Take it separately, in a tuple or dict."
+                )
+        for field, dtype in zip(self.fields, self.dtypes(), strict=True):
+            for values in self._members(field) if dtype.kind == "f" else ():
+                if values.large:
+                    alone = "Take it out of the list" if np.dtype(values.dtype).kind != "f" else None
+                    raise DataError(
+                        f"Column {values.key!r} has {values.large.value!s:.60} at {values.large.where()}, "
+                        "which would be rounded: it is past 64 bits, or among fractions or missing values. "
+                        f"{alone or f'Pass text=[{values.key!r}]'} to keep it exact."
+                    )
+
+    def _append(self, converted: dict[Key, Any]) -> None:
+        """Each file is opened anew, since a table may have more columns than a process has descriptors."""
+        for index, (field, dtype) in enumerate(zip(self.fields, self.dtypes(), strict=True)):
+            with open(self.folder / str(index), "ab") as file:
+                if isinstance(field, list):
+                    parts = [converted[key] for key in field]
+                    file.write(np.stack(parts, 1, dtype=dtype, casting="unsafe").data)
+                elif dtype != TEXT:
+                    file.write(converted[field].astype(dtype, copy=False).tobytes())
+                else:
+                    text = converted[field]
+                    _, offsets, characters = text.buffers()
+                    edges = np.frombuffer(offsets, np.int64)[text.offset :][: len(text) + 1]
+                    with open(self.folder / f"{index}.text", "ab") as heap:
+                        file.write((edges[bool(file.tell()) :] + (heap.tell() - edges[0])).data)
+                        heap.write(memoryview(characters or b"")[edges[0] : edges[-1]])

@@ -1,0 +1,77 @@
+"""What `table` asks the converter for, and the record that the converter leaves in the cache."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from shmfeed.errors import DataError, UsageError
+
+#: A column's name or position.
+Key: TypeAlias = str | int
+#: One column for a vector, or several for a matrix.
+Field: TypeAlias = Key | list[Key]
+
+CONTENTS = "contents.json"
+
+
+@dataclass(frozen=True)
+class Request:
+    paths: list[str]
+    #: None means every column.
+    fields: list[Field] | None
+    header: bool | int | None
+    sep: str | None
+    decimal: str | None
+    text: list[Key]
+    missing: list[str]
+    encoding: str
+
+    @property
+    def keys(self) -> list[Key]:
+        return list(dict.fromkeys(key for field in self.fields or () for key in keys_of(field)))
+
+
+@dataclass
+class Shard:
+    #: Those that are stored, which the malformed are not.
+    rows: int
+    #: The place of each malformed row among all of the file's rows, and its error.
+    malformed: list[tuple[int, str]]
+
+
+@dataclass
+class Contents:
+    """Field `i` is in the file `i`, shard after shard. For text, that has offsets into the file `i.text`."""
+
+    fields: list[Field]
+    dtypes: list[str]
+    row_shapes: list[tuple[int, ...]]
+    shards: list[Shard]
+
+
+def keys_of(field: Field) -> list[Key]:
+    return field if isinstance(field, list) else [field]
+
+
+def positions(keys: Sequence[Key], names: list[str], path: str) -> list[int]:
+    """Where each of `keys` is among a file's columns."""
+    places: dict[str, list[int]] = {}
+    for place, name in enumerate(names):
+        places.setdefault(name, []).append(place)
+    found = []
+    for key in keys:
+        matches = places.get(key, []) if isinstance(key, str) else [*range(len(names))[key:][:1]]
+        if not matches or (isinstance(key, int) and key < -len(names)):
+            close = difflib.get_close_matches(str(key), names, 1)
+            raise UsageError(
+                f"{path} has no column {key!r}. It has {len(names)}: {', '.join(map(repr, names[:40])):.900}."
+                + (f" Did you mean {close[0]!r}?" if close and isinstance(key, str) else "")
+            )
+        if len(matches) > 1:
+            raise DataError(
+                f"{path} has {len(matches)} columns named {key!r}. Choose columns by position: "
+                f"these are {', '.join(map(str, matches[:10]))}."
+            )
+        found.append(matches[0])
+    return found
