@@ -58,7 +58,7 @@ def root() -> Path:
 def cached(
     files: Sequence[StoredFile], tag: str, label: str, size_hint: int, fill: Callable[[Path], None]
 ) -> Path:
-    """The folder that `fill` wrote for this state of `files` and this `tag`. It runs only if there is none."""
+    """The folder that `fill` wrote for this state of `files` and this `tag`, written now if absent."""
     state = _state(files)
     home = root() / _hash([file.path for file in files])
     version = _hash([FORMAT, state])
@@ -84,7 +84,7 @@ def cached(
 
 
 def unpacked(array: Array) -> Array:
-    """A copy of `array` in the cache, whose rows are cheap to read alone: `Contiguous`, unless ragged."""
+    """A copy of `array` in the cache, whose rows are cheap to read alone: `Contiguous` unless ragged."""
     files, tag = array.origin()
     if not files:
         raise UsageError(f"{array.label} has no file, so it cannot be cached. Save it to one.")

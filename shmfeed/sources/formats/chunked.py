@@ -61,7 +61,7 @@ class Chunked(Tiled):
         if not out.size or (self.direct and self._read_direct(rows, out)):
             return
         height = self.chunks[0]
-        if self.chunk_rows == 1 and self.whole and self.filters:
+        if height == 1 and self.whole and self.filters:
             self._read_singles(rows, out)
         else:
             across = self._places(tuple(slice(0, size) for size in self.shape))[1:]

@@ -55,6 +55,8 @@ class Converted(Array):
 
     def _steps(self, rows: Indices) -> Sequence[slice | Indices]:
         """Positions in `rows`, divided so that no chunk is decoded twice."""
+        if self.must_unpack and len(rows) == len(self):
+            return [slice(None)]
         if self.chunk_rows == 1 or self.must_unpack:
             return [slice(low, low + self.step) for low in range(0, len(rows), self.step)]
         return [positions for _, positions in grouped(rows // self.step)]

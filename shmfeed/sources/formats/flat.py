@@ -161,8 +161,16 @@ class Sequential(Array):
 
         return unpacked(self)
 
+    def prepare(self) -> None:
+        _ = self._copy
+
     def read_into(self, rows: Indices, out: AnyArray) -> None:
-        self._copy.read_into(rows, out)
+        if self.dtype.hasobject or len(rows) != len(self) or (rows != np.arange(len(rows))).any():
+            return self._copy.read_into(rows, out)
+        # Whoever wants all of it at once needs no copy on disk.
+        for box, values in self.pieces(max(1, STEP_BYTES // self.dtype.itemsize)):
+            out[box] = values
+        return self.file.check()
 
 
 class Streamed(Sequential):

@@ -32,8 +32,7 @@ class Hdf5(Container):
         def walk(group: Any, prefix: str) -> None:
             seen.add(group.id)
             for name in group:
-                # A link that leads nowhere gives None.
-                node = group.get(name) if isinstance(name, str) else None
+                node = _member(group, name) if isinstance(name, str) else None
                 if node is None or self.hidden(name, node):
                     continue
                 if self.is_variable(node):
@@ -51,7 +50,7 @@ class Hdf5(Container):
         return isinstance(node, h5py.Dataset)
 
     def get(self, name: str) -> Variable | None:
-        node = self.root.get(name) if name else None
+        node = _member(self.root, name) if name else None
         if node is None:
             link = self.root.get(name, getlink=True) if self.root.get(os.path.dirname(name) or "/") else None
             if isinstance(link, h5py.ExternalLink | h5py.SoftLink):
@@ -65,6 +64,16 @@ class Hdf5(Container):
 
     def variable(self, node: Any, label: str) -> Variable:
         return dataset_variable(node, label)
+
+
+def _member(group: Any, name: str) -> Any:
+    """None for a link that leads nowhere, or round in a circle."""
+    try:
+        return group.get(name)
+    except RuntimeError:
+        if isinstance(group.get(name, getlink=True), h5py.HardLink):
+            raise
+        return None
 
 
 def dataset_variable(dataset: Any, label: str, reverse: bool = False, depth: int = 0) -> Variable:

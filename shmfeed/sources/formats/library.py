@@ -130,8 +130,10 @@ class Tiled(Array):
 
     def corrupt(self, low: int, high: int, cause: object) -> CorruptError:
         self.address.check()
+        height = self.chunks[0]
+        first, last = low - low % height, min(high + -high % height, len(self)) - 1
         return CorruptError(
-            f"Rows {low} to {min(high, len(self)) - 1} of {self.label} are in a corrupt chunk: {cause}. "
+            f"{self.label} has a corrupt chunk in rows {first} to {last}: {cause}. "
             'Copy or write the file again, or pass on_error="skip" to train without them.'
         )
 

@@ -107,7 +107,7 @@ def unsupported(label: str, what: str) -> NoReturn:
 
 def from_columns(rows: AnyArray, starts: AnyArray, values: AnyArray) -> Triplets:
     """From MATLAB's `ir`, `jc` and data, which may have room for more elements than there are."""
-    counts: Indices = np.diff(starts.astype(np.int64))
+    counts: AnyArray = np.diff(starts.astype(np.int64))
     total = int(starts[-1])
     if starts[0] or (counts < 0).any() or total > min(len(rows), len(values)):
         raise ValueError("the column starts of a sparse matrix do not match its elements")

@@ -1,6 +1,7 @@
 """NetCDF 4: HDF5 in which some datasets only name a dimension, and attributes say how values are packed."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -20,12 +21,13 @@ MAX_PROBED = 16
 def is_netcdf(root: Any) -> bool:
     if "_NCProperties" in root.attrs or "_nc3_strict" in root.attrs:
         return True
-    for name in islice(root, MAX_PROBED):
-        if isinstance(root.get(name, getlink=True), h5py.HardLink):
-            node = root[name]
-            if "_Netcdf4Dimid" in node.attrs or "_Netcdf4Coordinates" in node.attrs or _is_dimension(node):
+    # By name and with the low-level calls, as every shard of plain HDF5 pays for this.
+    for name in islice(root.id, MAX_PROBED):
+        if root.id.links.get_info(name).type == h5py.h5l.TYPE_HARD:
+            has = partial(h5py.h5a.exists, root.id, obj_name=name)
+            if has(b"_Netcdf4Dimid") or (has(b"NAME") and _is_dimension(root[name])):
                 return True
-            if "DIMENSION_LIST" in node.attrs and ("_FillValue" in node.attrs or "Conventions" in root.attrs):
+            if has(b"DIMENSION_LIST") and (has(b"_FillValue") or "Conventions" in root.attrs):
                 return True
     return False
 

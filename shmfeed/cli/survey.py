@@ -1,0 +1,156 @@
+"""What `shmfeed inspect` finds out about a file or folder."""
+
+import math
+import os
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+from humanfriendly import format_size
+
+from shmfeed.errors import DataError, ShmfeedError, UsageError
+from shmfeed.pipeline import reading as planner
+from shmfeed.pipeline.pipeline import Pipeline
+from shmfeed.sources.array import Array
+from shmfeed.sources.arrays import find, infer_axes, reader
+from shmfeed.sources.column import Column
+from shmfeed.sources.formats.container import Container, Variable, reading
+from shmfeed.sources.formats.detect import UnknownFormatError, opened
+from shmfeed.sources.formats.library import ThroughH5py
+from shmfeed.sources.paths import expand
+from shmfeed.sources.rows import Rows
+
+# The suggested source names no more arrays than this.
+MAX_SUGGESTED = 8
+IMAGE_SIZE = (224, 224)
+
+
+class Survey(NamedTuple):
+    kind: str
+    #: A heading, and a line for each array or column. A line may stop short, with a remark as its last cell.
+    table: list[tuple[str, ...]]
+    #: The call that reads it, or None if nothing can be read.
+    source: str | None
+    ragged: bool = False
+
+
+def survey(path: str, axis: int | None) -> Survey:
+    from shmfeed.sources.image_decoding import EXTENSIONS
+
+    first, *others = expand(path).paths
+    if os.path.isdir(first) or first.lower().endswith(EXTENSIONS):
+        return _images(path)
+    with suppress(UnknownFormatError), opened(first) as container:
+        found = _arrays(container, path, axis)
+        return found._replace(kind=found.kind + f", the first of {len(others) + 1} files" * bool(others))
+    return _table(path)
+
+
+def _arrays(container: Container, path: str, axis: int | None) -> Survey:
+    lines: dict[str, tuple[str, ...]] = {}
+    variables: dict[str, Variable] = {}
+    names = container.names()
+    for name in names:
+        try:
+            with reading(container.label(name)):
+                variables[name] = find(container, name)
+        except ShmfeedError as error:
+            lines[name] = (_cause(error, container.label(name)),)
+    axes, guessed = _axes(container, variables, axis)
+    readers: dict[str, Array] = {}
+    for name, variable in variables.items():
+        try:
+            with reading(variable.label):
+                array = reader(variable, axes[name])
+                how = f"axis {axes[name] % len(variable.shape)}: {_how(array)}"
+            readers[name] = array
+        except ShmfeedError as error:
+            how = _cause(error, variable.label)
+        dtype = "compound" if variable.dtype.names else str(variable.dtype)
+        lines[name] = (str(variable.shape), dtype, variable.layout, how)
+    table = [
+        ("key", "shape", "type", "stored as", "read as"),
+        *((name or "-", *lines[name]) for name in names),
+    ]
+    if not readers:
+        return Survey(container.kind, table, None)
+    by_size = sorted(readers, key=lambda name: -len(readers[name]) * readers[name].row_bytes)
+    keys = [name for name in by_size if len(readers[name]) == len(readers[by_size[0]])][:MAX_SUGGESTED]
+    arguments, chosen = [repr(path)], tuple(axes[name] for name in keys)
+    if keys != [""]:
+        arguments.append(repr(tuple(keys) if len(keys) > 1 else keys[0]))
+    if container.matlab or any(chosen):
+        arguments.append(f"axis={chosen if len(set(chosen)) > 1 else chosen[0]}")
+    source = f"shmfeed.arrays({', '.join(arguments)})" + "  # Check the axis: several fit." * guessed
+    return Survey(container.kind, table, source, any(readers[name].dtype.hasobject for name in keys))
+
+
+def _axes(
+    container: Container, variables: dict[str, Variable], axis: int | None
+) -> tuple[dict[str, int], bool]:
+    """The sample axis of each variable, and whether that of the largest is a guess."""
+    if axis is not None or not container.matlab:
+        return dict.fromkeys(variables, axis or 0), False
+    axes = {name: v.shape.index(max(v.shape)) if v.shape else 0 for name, v in variables.items()}
+    by_size = sorted(variables, key=lambda name: -math.prod(variables[name].shape))
+    for other in by_size[1:] + by_size[:1]:
+        with suppress(ShmfeedError):
+            axes[by_size[0]], axes[other] = infer_axes(
+                [variables[by_size[0]], variables[other]], [None, None]
+            )
+            return axes, False
+    return axes, True
+
+
+def _how(array: Array) -> str:
+    """As the server would arrange it, if it were shuffled alone."""
+    rows = Rows.of(Column.of([array]))
+    size = len(array) * array.row_bytes
+    library = ", through h5py" * _needs_library(array)
+    if array.dtype.hasobject:
+        return "unpacked once to the disk cache" if array.must_unpack else "row by row" + library
+    if not array.must_unpack and planner._leader(rows, Pipeline(rows, 1, shuffle=True)) is not None:
+        chunks = f"chunks of {array.chunk_rows} rows" if array.chunk_rows > 1 else "blocks"
+        return f"{chunks}, mixed in a window{library}"
+    if array.chunk_rows == 1 and not array.must_unpack:
+        return "row by row" + library
+    return (
+        f"unpacked once to {'memory' if size <= planner.MAX_HELD else 'the disk cache'} ({format_size(size)})"
+    )
+
+
+def _needs_library(array: Array) -> bool:
+    inner = [getattr(part, "source", part) for part in getattr(array, "parts", ())]
+    return isinstance(array, ThroughH5py) or any(map(_needs_library, inner))
+
+
+def _cause(error: ShmfeedError, label: str) -> str:
+    return "not readable: " + str(error).replace(label, "it")
+
+
+def _images(path: str) -> Survey:
+    from shmfeed.sources.images import images
+
+    source = images(path, size=IMAGE_SIZE)
+    call = f"shmfeed.images({path!r}, size={IMAGE_SIZE})"
+    if not source.classes:
+        return Survey("images", [("class", "images"), ("-", str(len(source)))], call)
+    counts = np.bincount(source.columns[1].read(np.arange(len(source))), minlength=len(source.classes))
+    lines = [(str(label), name, str(counts[label])) for label, name in enumerate(source.classes)]
+    return Survey(f"{len(source)} images", [("label", "class", "images"), *lines], call)
+
+
+def _table(path: str) -> Survey:
+    from shmfeed.sources.table import table
+
+    try:
+        source = table(path)
+    except (DataError, UsageError) as error:
+        raise type(error)(f"{path} is no array file, and as a table: {error}") from error
+    columns = dict(zip(source.structure or (), source.columns, strict=True))
+    lines = [(str(name), "text" if c.dtype.kind in "OU" else str(c.dtype)) for name, c in columns.items()]
+    numbers = [name for name, column in columns.items() if column.dtype.kind in "biuf"]
+    call = f"shmfeed.table({path!r}, {numbers!r})" if numbers else f"shmfeed.table({path!r})"
+    return Survey(
+        f"a table of {len(source)} rows, read from the disk cache", [("column", "type"), *lines], call
+    )

@@ -1,0 +1,271 @@
+import os
+import pickle
+import resource
+import subprocess
+import sys
+
+import h5py
+import hdf5plugin
+import numpy as np
+import pytest
+from array_checks import array_of, assert_reads, assert_same, read
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import shmfeed
+from shmfeed.sources import cache, stored, unpack
+from shmfeed.sources.contiguous import Contiguous
+from shmfeed.sources.formats import chunk_table, chunked, converted, library
+from shmfeed.sources.stored import SourceChangedError
+
+DATA = np.random.default_rng(0).integers(1000, size=(40, 6, 5), dtype="i2")
+PADDED = np.dtype([("a", "u1"), ("b", ">f4", (2,))], align=True)
+TYPES = [
+    "u1",
+    "<i2",
+    ">i2",
+    "<f2",
+    ">f4",
+    "<f8",
+    ">u8",
+    "c8",
+    "?",
+    "S3",
+    [("a", ">i2"), ("b", "<f4")],
+    PADDED,
+]
+FILTERS = [
+    {},
+    {"compression": "gzip"},
+    {"compression": "gzip", "shuffle": True},
+    {"shuffle": True},
+    {"compression": "lzf"},
+    {"compression": "gzip", "fletcher32": True},
+    dict(hdf5plugin.Zstd()),
+]
+
+
+@pytest.fixture(autouse=True)
+def closed_files():
+    yield
+    library.close_all()
+
+
+def write(path, data=DATA, **options):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("x", data=data, **options)
+    return path
+
+
+def spoil(path, corner):
+    with h5py.File(path) as file:
+        chunk = file["x"].id.get_chunk_info_by_coord(corner)
+    with open(path, "r+b") as raw:
+        raw.seek(chunk.byte_offset + chunk.size // 2)
+        raw.write(b"\xde\xad\xbe\xef")
+
+
+@settings(max_examples=250, derandomize=True, deadline=None, database=None)
+@given(st.data())
+def test_any_layout_reads_as_h5py_reads_it(tmp_path_factory, data):
+    shape = tuple(data.draw(st.lists(st.integers(1, 9), min_size=1, max_size=4)))
+    dtype = np.dtype(data.draw(st.sampled_from(TYPES)))
+    values = np.random.default_rng(0).integers(100, size=shape).astype(dtype)
+    options = {"fillvalue": 7} if dtype.kind in "iuf" and data.draw(st.booleans()) else {}
+    if data.draw(st.integers(0, 5)):
+        whole = data.draw(st.booleans())
+        chunks = [
+            size if whole and axis else data.draw(st.integers(1, 10)) for axis, size in enumerate(shape)
+        ]
+        options |= {"chunks": tuple(chunks), "maxshape": (None,) * len(shape)}
+        options |= data.draw(st.sampled_from(FILTERS + FILTERS[:3]))
+    written = data.draw(st.just(shape[0]) | st.integers(0, shape[0]))
+    path = tmp_path_factory.mktemp("layout") / "data.h5"
+    libver, block = data.draw(st.sampled_from(["earliest", "latest"])), data.draw(st.sampled_from([0, 512]))
+    with h5py.File(path, "w", libver=libver, userblock_size=block) as file:
+        file.create_dataset("x", shape, dtype, **options)[:written] = values[:written]
+        expected = file["x"][()]
+    # Small steps make small arrays take the paths of large ones.
+    step = data.draw(st.sampled_from([16, 200, 1 << 20]))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(unpack, "PIECE_BYTES", step)
+        patch.setattr(library, "STEP_BYTES", step)
+        patch.setattr(converted, "STEP_BYTES", step)
+        assert_reads(path, "x", expected, data.draw(st.integers(-1, len(shape) - 1)))
+
+
+def test_fast_paths_need_no_libhdf5_in_a_worker(tmp_path):
+    layouts = [{}, {"chunks": (4, 6, 5)}, {"chunks": (4, 3, 5), "compression": "gzip", "shuffle": True}]
+    arrays = [array_of(write(tmp_path / f"{i}.h5", **options)) for i, options in enumerate(layouts)]
+    assert isinstance(arrays[0], Contiguous)
+    assert [(array.chunk_rows, array.decoded) for array in arrays] == [(1, False), (1, False), (4, True)]
+    script = (
+        "import pickle, sys, numpy as np\n"
+        "for array in pickle.load(sys.stdin.buffer):\n"
+        "    array.prepare(); out = np.empty(array.shape, array.dtype)\n"
+        "    array.read_into(np.arange(len(array)), out); print(out.sum())\n"
+        "print('h5py' in sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", script], input=pickle.dumps(arrays), capture_output=True)
+    assert done.stdout.decode().split() == [str(DATA.sum())] * 3 + ["False"]
+
+
+@pytest.mark.parametrize(("chunks", "count"), [((1, 6, 5), 40), ((8, 6, 5), 5), ((8, 3, 2), 30)])
+def test_each_chunk_is_inflated_once_a_call(tmp_path, monkeypatch, chunks, count):
+    array, calls = array_of(write(tmp_path / "a.h5", chunks=chunks, compression="gzip")), []
+    inflate = chunked.deflate.zlib_decompress
+    monkeypatch.setattr(chunked.deflate, "zlib_decompress", lambda *args: calls.append(1) or inflate(*args))
+    rows = np.random.default_rng(0).permutation(80) // 2
+    assert_same(read(array, rows), DATA[rows])
+    assert len(calls) == count
+    monkeypatch.setattr(unpack, "PIECE_BYTES", 100)
+    assert_same(read(cache.unpacked(array)), DATA)
+    assert len(calls) == 2 * count
+
+
+def test_a_chunk_may_be_taller_than_its_dataset(tmp_path):
+    path = write(tmp_path / "a.h5", DATA[:1], chunks=(4, 6, 5), maxshape=(None, 6, 5), compression="gzip")
+    assert_reads(path, "x", DATA[:1])
+
+
+def test_chunks_that_skip_a_filter_are_read(tmp_path):
+    path = write(tmp_path / "a.h5", chunks=(8, 6, 5), compression="gzip", shuffle=True)
+    with h5py.File(path, "r+") as file:
+        file["x"].id.write_direct_chunk((8, 0, 0), DATA[8:16].tobytes(), filter_mask=3)
+        file["x"].id.write_direct_chunk((16, 0, 0), DATA[16:24].view("u1").reshape(-1, 2).T.tobytes(), 2)
+    assert_reads(path, "x", DATA)
+
+
+def test_a_large_chunk_table_waits_for_the_server_and_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHMFEED_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(chunk_table, "MAX_LISTED", 10)
+    monkeypatch.setattr(chunk_table, "STEP", 7)
+    path = write(tmp_path / "a.h5", chunks=(1, 3, 5), compression="gzip")
+    shmfeed.arrays(path)
+    assert cache.entries() == []
+    assert_same(read(array_of(path, axis=1)), DATA.swapaxes(0, 1))
+    assert ["chunk table" in entry.label for entry in cache.entries()] == [True]
+
+
+def test_types_that_libhdf5_converts_are_left_to_it(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        twelve_bits = h5py.h5t.STD_I16LE.copy()
+        twelve_bits.set_precision(12)
+        twelve_bits.set_offset(2)
+        h5py.h5d.create(file.id, b"x", twelve_bits, h5py.h5s.create_simple(DATA.shape))
+        file["x"][...] = DATA - 500
+        file.create_dataset("nested", (40, 6), np.dtype(("i2", (5,))), chunks=(3, 4))[...] = DATA
+    assert_reads(tmp_path / "a.h5", "x", DATA - 500)
+    for axis in range(3):
+        assert_reads(tmp_path / "a.h5", "nested", DATA, axis)
+
+
+@pytest.mark.parametrize("options", [{"compression": "gzip"}, {"fletcher32": True}])
+def test_a_corrupt_chunk_names_its_rows_and_spares_the_rest(tmp_path, options):
+    path = write(tmp_path / "a.h5", chunks=(8, 3, 5), **options)
+    spoil(path, (16, 3, 0))
+    sound = np.r_[0:16, 24:40]
+    for array in (array_of(path), cache.unpacked(array_of(path))):
+        assert_same(read(array, sound), DATA[sound])
+        with pytest.raises(shmfeed.DataError, match=r"a\.h5\['x'\] has a corrupt chunk in rows 16 to 23"):
+            read(array, [3, 20])
+
+
+@pytest.mark.parametrize("options", [{"chunks": (8, 6, 5)}, {"compression": "gzip"}, {"compression": "lzf"}])
+def test_a_file_that_changes_during_a_run_is_an_error(tmp_path, options):
+    array = array_of(write(tmp_path / "a.h5", **options))
+    read(array)
+    os.truncate(tmp_path / "a.h5", 3000)
+    with pytest.raises(SourceChangedError, match=r"a\.h5"):
+        read(array)
+
+
+def test_links_are_followed_and_a_dangling_one_is_named(tmp_path):
+    write(tmp_path / "target.h5")
+    with h5py.File(tmp_path / "a.h5", "w", userblock_size=1024) as file:
+        file["there"], file["gone"] = h5py.ExternalLink("target.h5", "x"), h5py.ExternalLink("lost.h5", "x")
+        file["loop"], file["root"] = h5py.SoftLink("/loop"), h5py.SoftLink("/")
+    assert isinstance(assert_reads(tmp_path / "a.h5", None, DATA), Contiguous)
+    with pytest.raises(shmfeed.DataError, match=r"link to 'x' in lost\.h5"):
+        shmfeed.arrays(tmp_path / "a.h5", "gone")
+
+
+def make_virtual(folder, places, shape=DATA.shape, **options):
+    layout = h5py.VirtualLayout(shape, DATA.dtype)
+    data = np.resize(DATA, shape)
+    for index, place in enumerate(places):
+        write(folder / f"part{index}.h5", data[place], **options)
+        layout[place] = h5py.VirtualSource(f"part{index}.h5", "x", data[place].shape)
+    with h5py.File(folder / "all.h5", "w") as file:
+        file.create_virtual_dataset("x", layout, fillvalue=-1)
+        return folder / "all.h5", file["x"][()]
+
+
+@pytest.mark.parametrize(
+    "places",
+    [np.s_[13:, :13], np.s_[::2, 1::2], np.s_[:10, 30:], (np.s_[:, :2], np.s_[:, 2:]), tuple(range(40))],
+    ids=["joined", "interleaved", "gap", "side by side", "stacked"],
+)
+def test_virtual_datasets_read_and_a_lost_source_is_never_fill_values(tmp_path, places):
+    path, expected = make_virtual(tmp_path, places, compression="gzip")
+    assert (expected >= 0).any()
+    assert_reads(path, "x", expected)
+    assert_reads(path, "x", expected, axis=2)
+    array = array_of(path)
+    library.close_all()
+    stored.close_all()
+    (tmp_path / "part1.h5").unlink()
+    with pytest.raises(shmfeed.DataError, match=r"part1\.h5"):
+        read(array)
+    with pytest.raises(shmfeed.DataError, match=r"part1\.h5.* is missing"):
+        shmfeed.arrays(path)
+    with h5py.File(tmp_path / "part1.h5", "w") as file:
+        file["x"] = h5py.ExternalLink("lost.h5", "x")
+    with pytest.raises(shmfeed.DataError, match=r"part1\.h5.* is missing"):
+        shmfeed.arrays(path)
+
+
+def test_external_storage_reads_and_a_short_file_is_never_zeros(tmp_path):
+    DATA.tofile(tmp_path / "raw.bin")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", DATA.shape, DATA.dtype, external=[("raw.bin", 0, DATA.nbytes)])
+    assert_reads(tmp_path / "a.h5", "x", DATA)
+    library.close_all()
+    os.truncate(tmp_path / "raw.bin", 100)
+    with pytest.raises(shmfeed.DataError, match=r"raw\.bin.* is truncated"):
+        shmfeed.arrays(tmp_path / "a.h5")
+
+
+@pytest.mark.parametrize("options", [{"compression": "gzip"}, {"compression": "lzf"}])
+def test_more_shards_than_descriptors_are_read(tmp_path, options):
+    whole, expected = make_virtual(tmp_path, [np.s_[i : i + 1] for i in range(300)], (300, 6, 5), **options)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        for source in (shmfeed.arrays(tmp_path / "part*.h5"), shmfeed.arrays(whole)):
+            rows = np.random.default_rng(0).permutation(300)
+            assert_same(source.columns[0].read(rows), np.resize(DATA, expected.shape)[rows])
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_missing_plugin_names_the_install_command(tmp_path, monkeypatch):
+    path = write(tmp_path / "a.h5", **hdf5plugin.Zstd())
+    monkeypatch.setitem(sys.modules, "hdf5plugin", None)
+    with pytest.raises(shmfeed.UsageError, match=r"pip install .*\[formats\]"):
+        shmfeed.arrays(path)
+
+
+def test_an_unknown_filter_is_refused_at_once(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (4,), "u1", compression=40000, allow_unknown_filter=True)
+    with pytest.raises(shmfeed.DataError, match="filter 40000"):
+        shmfeed.arrays(tmp_path / "a.h5")
+
+
+@pytest.mark.parametrize(("shape", "message"), [((2**40, 2**20), "absurd"), ((2, 2**40), "limit is 4 GiB")])
+def test_an_absurd_shape_is_refused(tmp_path, shape, message):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", shape, "u1", chunks=(1, 1))
+    with pytest.raises(shmfeed.DataError, match=message):
+        shmfeed.arrays(tmp_path / "a.h5")
