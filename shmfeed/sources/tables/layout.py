@@ -16,6 +16,8 @@ SEPARATORS = ("\t", ";", "|", ",")
 # A file of one column is read with a separator that it does not hold, so that its commas stay in its values.
 NO_SEPARATOR = "\x1f"
 SAMPLE_LINES = 1000
+# Parsed, a sample is some fifty times its size, so that of a wide table stops here.
+SAMPLE_BYTES = 256 << 10
 MAX_ROW_BYTES = 4 << 20
 #: What stands for a missing number.
 MISSING = (
@@ -111,7 +113,8 @@ def _first_lines(text: IO[str], path: str) -> list[str]:
                 "if it is a workbook, save it as CSV."
             )
         lines.append(line)
-        if (size := size + len(line)) > MAX_ROW_BYTES:
+        size += len(line)
+        if size > (SAMPLE_BYTES if len(lines) >= 10 else 2 * MAX_ROW_BYTES):
             break
     return lines
 

@@ -16,8 +16,6 @@ def run(request: Request, folder: Path, label: str) -> None:
         **os.environ,
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "OPENBLAS_NUM_THREADS": "1",
-        # Arrow's own allocator holds on to freed memory.
-        "ARROW_DEFAULT_MEMORY_POOL": "system",
     }
     command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
     # In a session of its own, Ctrl-C reaches it only as the end of its input, and prints no second traceback.
