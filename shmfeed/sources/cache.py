@@ -8,6 +8,7 @@ import errno
 import json
 import os
 import shutil
+import stat
 import subprocess
 import sys
 import tempfile
@@ -51,6 +52,12 @@ def root() -> Path:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         _require_own(folder)
         if folder.stat().st_mode & 0o077:
+            # Closing a folder that has other uses, such as /tmp, would break them.
+            if folder.stat().st_mode & stat.S_ISVTX or not all(p.match(HASH_GLOB) for p in folder.iterdir()):
+                raise UsageError(
+                    f"The cache must be private, but {folder} is open to others and has other uses. "
+                    f"Set SHMFEED_CACHE to a folder of its own, such as {folder / 'shmfeed'}."
+                )
             folder.chmod(0o700)
     return folder
 
@@ -209,11 +216,16 @@ def _draft(home: Path) -> Iterator[Path]:
 @contextmanager
 def removed_afterwards(path: str) -> Iterator[None]:
     """Delete whatever is at `path` when the block ends, even if it ends by SIGKILL."""
-    # The shell waits for its input to close, which this process's death does too.
+    # The shell waits for a line, or for the end of its input, which this process's death brings.
     command = ["/bin/sh", "-c", 'read _; exec rm -rf -- "$1"', "sh", path]
     quiet = subprocess.DEVNULL
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True):
+    shell = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+    )
+    try:
         yield
+    finally:
+        shell.communicate(b"\n")
 
 
 def _publish(draft: Path, folder: Path) -> None:

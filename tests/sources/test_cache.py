@@ -117,6 +117,14 @@ def test_the_cache_is_private_and_another_users_is_refused(source, root, monkeyp
         copy_of(source)
 
 
+def test_a_folder_with_other_uses_is_never_closed_to_others(source, root):
+    (root / "theirs").mkdir(parents=True)
+    root.chmod(0o755)
+    with pytest.raises(shmfeed.UsageError, match="a folder of its own"):
+        copy_of(source)
+    assert root.stat().st_mode & 0o777 == 0o755
+
+
 def test_clearing_touches_only_entries(source, root):
     copy_of(source)
     (root / "mine/draft-1").mkdir(parents=True)

@@ -190,6 +190,35 @@ def test_links_are_followed_and_a_dangling_one_is_named(tmp_path):
         shmfeed.arrays(tmp_path / "a.h5", "gone")
 
 
+@pytest.mark.parametrize("compression", ["gzip", "lzf"])
+def test_a_chain_of_links_never_leads_to_a_namesake(tmp_path, compression):
+    with h5py.File(tmp_path / "target.h5", "w") as file:
+        file.create_dataset("g/x", data=DATA, compression=compression)
+        for decoy in ("direct", "soft", "group/x", "softer/x"):
+            file.create_dataset(decoy, data=-DATA, compression=compression)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["direct"], file["group"] = (h5py.ExternalLink("target.h5", name) for name in ("g/x", "g"))
+        file["soft"], file["softer"] = h5py.SoftLink("/direct"), h5py.SoftLink("/group")
+    for key in ("direct", "soft", "group/x", "softer/x"):
+        assert_reads(tmp_path / "a.h5", key, DATA)
+
+
+@pytest.mark.parametrize("rows", [np.s_[5:25], np.s_[::2]])
+def test_virtual_sources_in_the_same_file_or_the_working_folder_are_found(tmp_path, monkeypatch, rows):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("data")
+    write("data/part.h5")
+    layout = h5py.VirtualLayout(DATA.shape, DATA.dtype)
+    layout[:20] = h5py.VirtualSource("data/part.h5", "x", DATA.shape)[rows]
+    layout[20:] = h5py.VirtualSource(".", "own", DATA.shape)[rows]
+    with h5py.File("data/all.h5", "w") as file:
+        file["own"] = -DATA
+        file.create_virtual_dataset("x", layout)
+    array = array_of("data/all.h5", "x")
+    monkeypatch.chdir("/")
+    assert_same(read(array), np.concatenate([DATA[rows], -DATA[rows]]))
+
+
 def make_virtual(folder, places, shape=DATA.shape, **options):
     layout = h5py.VirtualLayout(shape, DATA.dtype)
     data = np.resize(DATA, shape)

@@ -119,7 +119,10 @@ def dataset_variable(dataset: Any, label: str, reverse: bool = False, depth: int
 
 def address_of(dataset: Any, label: str) -> Address:
     """Behind an external link, the file and the name are the target's."""
-    address = Address((StoredFile.at(dataset.file.filename),), dataset.name)
+    file = dataset.file
+    # After a soft link to an external one, libhdf5 reports a name that means something else in that file.
+    own_name = dataset.name if _member(file, dataset.name or "/") == dataset else file[dataset.ref].name
+    address = Address((StoredFile.at(file.filename),), own_name)
     plist = dataset.id.get_create_plist()
     for code, _, _, name in map(plist.get_filter, range(plist.get_nfilters())):
         # Codes below 256 are libhdf5's own, and h5py brings LZF.
