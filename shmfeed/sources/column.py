@@ -101,6 +101,10 @@ class Column:
                 samples = pick[samples].astype(np.int64, copy=False)
         return samples
 
+    def spanned(self, samples: Indices) -> Indices:
+        """All the rows of each sample: one, or where it slides, an axis of them."""
+        return self.locate(samples) if self.offsets is None else self.locate(samples)[:, None] + self.offsets
+
     def unbroken(self) -> bool:
         """Whether the samples are known, without listing them, to be consecutive rows."""
         return all(isinstance(pick, range) and pick.step == 1 for pick in self.picks)
@@ -113,7 +117,7 @@ class Column:
     def read_into(self, samples: Indices, out: AnyArray) -> None:
         rows = self.locate(samples)
         if self.offsets is not None and not self._one_read(rows):
-            rows = (rows[:, None] + self.offsets).reshape(-1)
+            rows = self.spanned(samples).reshape(-1)
             out = out.reshape(len(rows), *self.row_shape[1:])
         if len(self.shards) == 1:
             return self.shards[0].read_into(rows, out)
@@ -137,7 +141,9 @@ class Column:
         return (
             self.offsets is not None
             and np.array_equal(self.offsets, np.arange(len(self.offsets)))
-            and all(isinstance(shard, Contiguous) and shard.stride == shard.row_bytes for shard in self.shards)
+            and all(
+                isinstance(shard, Contiguous) and shard.stride == shard.row_bytes for shard in self.shards
+            )
         )
 
     def _one_read(self, rows: Indices) -> bool:
@@ -146,6 +152,13 @@ class Column:
             return self._consecutive
         last = rows + (self.row_shape[0] - 1)
         return np.array_equal(self.edges.searchsorted(rows, "right"), self.edges.searchsorted(last, "right"))
+
+    def chunk_edges(self, samples: Indices) -> list[int]:
+        """Where ascending samples pass from one chunk to the next, with 0 and their number."""
+        rows = self.locate(samples)
+        owners = self.edges.searchsorted(rows, "right") - 1
+        chunks = (rows - self.edges[owners]) // np.array([shard.chunk_rows for shard in self.shards])[owners]
+        return [0, *(np.flatnonzero(np.diff(chunks) | np.diff(owners)) + 1).tolist(), len(rows)]
 
     def describe(self, sample: int) -> str:
         row = int(self.locate(np.array([sample]))[0])

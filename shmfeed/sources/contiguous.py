@@ -14,7 +14,7 @@ from shmfeed.sources.stored import StoredFile
 
 # Below this, a system call costs more than the row's copy, and a disk reads a whole page anyway.
 TINY_ROW = 4096
-# A mapping costs each worker page tables of 1/512 of its size, so only this much is ever mapped.
+# A mapping costs each worker page tables of 1/512 of its size. This much is affordable at any worker count.
 MAX_MAPPED = 256 << 20
 # Ascending tiny rows are read as one span, and picked from it, where the span is no larger than this.
 MAX_SPAN = 1 << 20
@@ -45,6 +45,14 @@ class Contiguous(Array):
                 "It is truncated or its header is damaged: copy or write it again."
             )
 
+    def is_cached(self) -> bool:
+        """Whether the rows seem to be in the page cache, judging by a few places."""
+        places = np.linspace(self.offset, max(self.end - 1, self.offset), 16, dtype=np.int64).tolist()
+        try:
+            return all(os.preadv(self.file.descriptor(), [bytearray(1)], at, os.RWF_NOWAIT) for at in places)
+        except OSError:
+            return False
+
     def map(self) -> None:
         """Gather from a mapping from now on, which costs no system call for each row."""
         if self.row_bytes and len(self) and self.stride == self.row_bytes:
@@ -61,10 +69,10 @@ class Contiguous(Array):
             return
         raw = out.reshape(len(rows), -1).view(np.uint8)
         try:
-            if self._mapped is not None and raw.shape[1] == self.row_bytes:
+            if self._mapped is not None:
                 # Touching a mapping past the end of a truncated file would be a SIGBUS.
                 self.file.check()
-                self._mapped.take(rows, 0, raw, "clip")
+                self._gather(self._mapped, rows, raw)
             else:
                 self._read(rows, raw)
         except OSError as error:
@@ -72,6 +80,15 @@ class Contiguous(Array):
         self.file.check()
         if self.stored_dtype != self.dtype:
             out[...] = out.view(self.stored_dtype)
+
+    def _gather(self, mapped: AnyArray, rows: Indices, raw: AnyArray) -> None:
+        width = raw.shape[1]
+        if width == self.row_bytes:
+            mapped.take(rows, 0, raw, "clip")
+        else:
+            source, target = mapped.reshape(-1).data, raw.reshape(-1).data
+            for place, start in zip(range(0, raw.size, width), (rows * self.stride).tolist(), strict=True):
+                target[place : place + width] = source[start : start + width]
 
     def _read(self, rows: Indices, raw: AnyArray) -> None:
         first, span = int(rows[0]), int(rows[-1] - rows[0]) + 1

@@ -7,6 +7,7 @@ from itertools import combinations
 from typing import Any, NoReturn
 
 import numpy as np
+from xxhash import xxh3_64_hexdigest
 
 from shmfeed import nest
 from shmfeed.errors import DataError, UsageError
@@ -95,6 +96,23 @@ class Rows:
     def describe(self, sample: int) -> str:
         return max(self.columns, key=lambda column: column.shards[0].path is not None).describe(sample)
 
+    def fields(self) -> str:
+        """Its fields, without the paths of their files, which may move."""
+        described = []
+        for path, column in zip(nest.paths(self.structure), self.columns, strict=True):
+            first = column.shards[0]
+            key = first.label.rpartition("[")[2].removesuffix("]") if "[" in first.label else ""
+            described.append(f"{path}{key} {column.row_shape} {column.dtype.str}")
+        text = "; ".join(described)
+        return (
+            text if len(text) <= 200 else f"{text:.180}...{xxh3_64_hexdigest(text.encode(errors='replace'))}"
+        )
+
+    def selection_digest(self) -> str:
+        """Tells one choice of rows from another of the same length, by a few thousand of them."""
+        samples = np.linspace(0, len(self) - 1, min(len(self), 4096), dtype=np.int64)
+        return xxh3_64_hexdigest(b"".join(column.locate(samples).tobytes() for column in self.columns))
+
     def _refuse_if_hooked(self, action: str) -> None:
         if self.hooked:
             raise UsageError(
@@ -148,7 +166,9 @@ def _check_pairing(columns: list[Column]) -> None:
                 f"Paired shards must match one by one, but {a.label} ({len(a)} rows, of {len(one.shards)} "
                 f"shards) is paired with {b.label} ({len(b)} rows, of {len(other.shards)}). Check both lists."
             )
-    unsharded = any(len(column.shards) == 1 and column.names is None for column in columns if not column.ambiguous)
+    unsharded = any(
+        len(column.shards) == 1 and column.names is None for column in columns if not column.ambiguous
+    )
     for column in columns:
         if column.ambiguous and unsharded:
             raise UsageError(
@@ -167,4 +187,6 @@ def _check_names(one: Column, other: Column) -> None:
                 f"{min(lone)!r} of {here.label} has no file of the same name in {there.label} "
                 f"({len(lone)} lack one). Add the missing files, or pass lists of the pairs there are."
             )
-    raise DataError(f"{one.label} and {other.label} list the same names in different orders. Sort both alike.")
+    raise DataError(
+        f"{one.label} and {other.label} list the same names in different orders. Sort both alike."
+    )

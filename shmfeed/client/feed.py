@@ -1,0 +1,300 @@
+"""The Feed, which is all that a training script sees of a server."""
+
+import copy
+import operator
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import msgspec
+from xxhash import xxh3_64
+
+from shmfeed import nest, protocol, runtime
+from shmfeed.client import ranks, state
+from shmfeed.client.connection import Connection
+from shmfeed.client.cursor import END, Cursor, Position, Record, log
+from shmfeed.errors import DataError, ServerError, UnknownLengthError, UsageError, import_extra
+from shmfeed.protocol import Stats, View
+
+
+class Feed:
+    """Batches from a server. Each is the receiver's own: it is writable, and never changes while it is held."""
+
+    def __init__(self, connection: Connection, view: View, close: Callable[[], None]) -> None:
+        self._connection, self._view, self.info = connection, view, connection.info
+        self._close = weakref.finalize(self, close)
+        self._record, self._lock = Record(), threading.Lock()
+        self._parked: Cursor | None = None
+        self._steps: dict[int, int] = {}
+        #: After the last batch handed out, and where the next pass starts if it is not that.
+        self.position = Position(0)
+        self._next_pass: Position | None = None
+        self._after_peek = False
+        #: Where the next `fit` goes on from, if later than its `initial_epoch`.
+        self.trained = Position(0)
+        #: Whether that was loaded, and not reached by training. And the `fit` that is under way, if any.
+        self.loaded = False
+        self.fitting: Any = None
+        if self.info.hooked and view.world_size > 1 and not connection.shared:
+            raise UsageError(
+                "An object with epoch hooks may have shuffled itself differently in each rank. Run it once, with "
+                "`shmfeed serve`, and use shmfeed.connect in each rank."
+            )
+        if view.world_size > 1 and not self.info.known_length:
+            raise UsageError(
+                "Several ranks need equal steps, but this generator's length is unknown. "
+                "Give shmfeed.generator(fn, steps=N), with N a multiple of the world size."
+            )
+        if view.world_size > 1 or not self.info.counts:
+            self.count()
+
+    def __enter__(self) -> "Feed":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise UsageError("A feed cannot be pickled. Call shmfeed.connect in the process that needs one.")
+
+    def close(self) -> None:
+        """Let go of the server. Batches that are still held stay as they are."""
+        self._parked = None
+        self._close()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        """This rank's steps in a whole epoch."""
+        if not self.info.known_length:
+            raise UnknownLengthError(
+                "A generator's length is unknown. Give shmfeed.generator(fn, steps=N) for one."
+            )
+        return self.count()
+
+    def count(self, base: int = 0) -> int:
+        """The steps of an epoch from position `base`. Where that is unknown, those of epoch 0, by a pass over it."""
+        if base not in self._steps:
+            if self.info.counts and not self._steps:
+                log.warning("shmfeed: counting the steps of an epoch, in one pass over the source.")
+            view = View(self._view.rank, self._view.world_size, base)
+            self._steps[base] = self._connection.ask(lambda number: protocol.Measure(number, view))
+        return self._steps[base]
+
+    # ---- Passes
+
+    def _cursor(self, at: Position, repeat: bool) -> Cursor:
+        self._connection.check()
+        with self._lock:
+            cursor, self._parked = self._parked, None
+        if cursor and cursor.repeat == repeat and cursor.seek(at):
+            return cursor
+        if cursor:
+            cursor.close()
+        return Cursor(self._connection, self._record, self._view, at, repeat)
+
+    def read(
+        self, at: Position, *, repeat: bool = False, plain: bool = False, track: bool = False
+    ) -> Generator[Any, None, Position]:
+        """The batches from `at` to the end of its epoch, for the adapters. Returns the position at that end.
+
+        With `repeat`, the same epoch is read ahead again, and not the next. Only a `plain` loop may pass over
+        a batch that failed whole. With `track`, the feed's own position follows.
+        """
+        cursor: Cursor | None = self._cursor(at, repeat)
+        assert cursor is not None
+        end = at
+        try:
+            while (batch := cursor.next()) is not END:
+                end = Position(cursor.epoch, cursor.step, cursor.base)
+                if batch is None and not (plain and self._view.world_size == 1):
+                    raise DataError(
+                        f"Every sample of step {cursor.step - 1} in epoch {cursor.epoch} failed, and only a plain loop on one "
+                        f"rank may pass over a step. Fix the data, or use larger batches. {self._record.last_report}"
+                    )
+                if track:
+                    self.position = cursor.position
+                if batch is not None:
+                    yield batch
+                    del batch
+            if track:
+                self.position = cursor.position
+        except GeneratorExit:
+            raise
+        except BaseException:
+            cursor.close()
+            cursor = None
+            raise
+        finally:
+            # Its read-ahead serves the next pass, if that starts where this one stopped.
+            if cursor and not self._connection.closed:
+                self._parked = cursor
+        return end
+
+    def __iter__(self) -> Iterator[Any]:
+        """One epoch. The next pass is the next epoch, whether or not this one is finished."""
+        return self.passes(plain=True)
+
+    def passes(self, *, plain: bool) -> Iterator[Any]:
+        with self._lock:
+            start = self._begin_pass()
+        yield from self.read(start, plain=plain, track=True)
+
+    @property
+    def is_resuming(self) -> bool:
+        """Whether the next pass starts in mid-epoch."""
+        return self._next_pass is None and self.position != Position(self.position.epoch)
+
+    def _begin_pass(self) -> Position:
+        """Where a pass starts follows from how far the one before it got."""
+        before, now = self._next_pass, self.position
+        if before is not None and now.epoch == before.epoch:
+            several = self._view.world_size > 1
+            if self._after_peek and several:
+                raise UsageError(
+                    "Two passes in a row were left unfinished, so ranks could fall out of step, or never get past "
+                    "this epoch. Choose the epoch yourself: for batch in feed.epoch(e)."
+                )
+            self._after_peek = several or (now.step - before.step <= 1 and not self._after_peek)
+            now = before if self._after_peek else Position(now.epoch + 1)
+        else:
+            self._after_peek = False
+        self._next_pass = self.position = now
+        return now
+
+    def epoch(self, epoch: int, start: int = 0) -> Iterator[Any]:
+        """Epoch `epoch` from this rank's step `start`. It leaves the feed's own position alone."""
+        try:
+            at = Position(operator.index(epoch), operator.index(start))
+        except TypeError:
+            at = Position(-1)
+        if not 0 <= min(at) <= max(at) < 1 << 36:
+            raise UsageError(
+                f"epoch and start must be whole numbers from 0 up, but are {epoch!r} and {start!r}."
+            )
+        if at.step and not self.info.counts and at.step > len(self):
+            raise UsageError(f"start={start} is past the end: an epoch has {len(self)} steps.")
+        return self.read(at, plain=True)
+
+    # ---- Saved positions
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch handed out, as small JSON data."""
+        return self.save(self.position)
+
+    def save(self, at: Position) -> dict[str, Any]:
+        position = at.base + at.step * self.info.unit * self._view.world_size
+        saved = state.State(
+            state.VERSION, at.epoch, position, self.info.identity, self._next_digest(at.epoch, position)
+        )
+        return copy.deepcopy(msgspec.structs.asdict(saved))
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Make the next pass, or the next `fit`, go on from a saved position. The world size may differ."""
+        loaded = state.load(saved, self.info.identity)
+        if loaded.next_batch != self._next_digest(loaded.epoch, loaded.position):
+            raise UsageError(
+                "The source's next item is not the one that followed when this position was saved: it has "
+                "reordered itself. Seed it before it is made (`shmfeed serve` does), or start at a new epoch."
+            )
+        steps, base = divmod(loaded.position, self.info.unit * self._view.world_size)
+        at = Position(loaded.epoch, 0, loaded.position) if base else Position(loaded.epoch, steps)
+        if loaded.position and self.info.counts:
+            # The end of such an epoch is learnt only after its last batch, which is when this may have been saved.
+            cursor = self._cursor(at, False)
+            at = Position(at.epoch + 1) if cursor.at_end() else at
+            self._parked = cursor
+        self.go_to(at, loaded=True)
+
+    def go_to(self, at: Position, *, loaded: bool) -> None:
+        self.position, self.trained, self.loaded = at, at, loaded
+        self._next_pass, self._after_peek = None, False
+
+    def _next_digest(self, epoch: int, position: int) -> str | None:
+        if not self.info.hooked or not position:
+            return None
+        cursor, digest = (
+            Cursor(self._connection, self._record, View(), Position(epoch, 0, position), True),
+            xxh3_64(),
+        )
+        try:
+            batch = cursor.next()
+        finally:
+            cursor.close()
+        for leaf in nest.flatten(batch)[1] if batch is not None and batch is not END else ():
+            digest.update(repr(leaf.tolist()).encode() if leaf.dtype == object else leaf.tobytes())
+        return digest.hexdigest()
+
+    def stats(self) -> Stats:
+        """The server's processes, counts and memory, and where its time went."""
+        return self._connection.ask(protocol.AskStats)  # type: ignore[no-any-return]
+
+    # ---- Adapters
+
+    def keras(self) -> Any:
+        """A `keras.utils.PyDataset` for `fit`, `evaluate` and `predict`, on any backend."""
+        import_extra("keras", "tensorflow", "feed.keras()")
+        return import_module("shmfeed.client.keras_adapter").FeedDataset(self)
+
+    def keras_callback(self, checkpoint: "str | os.PathLike[str]") -> Any:
+        """A callback that saves, to that file, the position of the last batch trained on, and restores it."""
+        import_extra("keras", "tensorflow", "feed.keras_callback()")
+        return import_module("shmfeed.client.keras_position").SavePosition(self, checkpoint)
+
+    def tf_dataset(self, element_spec: Any = None) -> Any:
+        """A `tf.data.Dataset` that gives a new epoch on each pass. Its spec is that of the first batches, unless given."""
+        import_extra("tensorflow", "tensorflow", "feed.tf_dataset()")
+        return import_module("shmfeed.client.tf_adapter").dataset(self, element_spec)
+
+    def torch(self, device: Any = None) -> Any:
+        """Batches of tensors, for wherever a DataLoader goes. With a `device`, they are copied there one step ahead."""
+        import_extra("torch", "torch", "feed.torch()")
+        return import_module("shmfeed.client.torch_adapter").FeedLoader(self, device)
+
+
+def dial(name: str, wait: float, *, observer: bool = False) -> Connection:
+    """A connection to the named server, once it is ready."""
+    runtime.check_name(name)
+    if not isinstance(wait, int | float) or not wait >= 0:
+        raise UsageError(f"wait is a number of seconds, but is {wait!r}.")
+    folder, deadline = runtime.Folder(), time.monotonic() + wait
+    try:
+        while (sock := folder.dial(name)) is None:
+            if time.monotonic() >= deadline:
+                raise ServerError(
+                    f"No server is named {name!r} in {folder.path}. Running there: {', '.join(folder.servers()) or 'none'}. "
+                    f"Start it with: shmfeed serve module:pipeline --name {name} --detach"
+                )
+            time.sleep(0.05)
+    except BaseException:
+        folder.close()
+        raise
+    connection = Connection(sock, folder, f"The server {name!r}")
+    try:
+        connection.greet(observer=observer, timeout=min(max(deadline - time.monotonic(), 2), 1e9))
+    except BaseException:
+        connection.close()
+        raise
+    return connection
+
+
+def connect(
+    name: str, *, rank: int | str | None = None, world_size: int | None = None, wait: float = 60
+) -> Feed:
+    """A feed from the named server, for which it waits up to `wait` seconds.
+
+    `rank="auto"` reads the rank and the world size from torchrun, Slurm, MPI or TF_CONFIG.
+    """
+    view, connection = ranks.resolve(rank, world_size), dial(name, wait)
+    close = partial(connection.close, keep_leases=True)
+    try:
+        return Feed(connection, view, close)
+    except BaseException:
+        close()
+        raise

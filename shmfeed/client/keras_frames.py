@@ -1,0 +1,81 @@
+"""All that is read from Keras's internals.
+
+A PyDataset's hooks cannot tell an epoch from a peek or a validation, and `initial_epoch` and `steps_per_epoch`
+never reach it. They are read from the frame of the calling `fit` instead.
+"""
+
+import sys
+from types import FrameType
+from typing import Any, NamedTuple
+
+from shmfeed.errors import UsageError
+
+
+class Call(NamedTuple):
+    #: "fit", "evaluate" (which stands for validation too) or "predict".
+    kind: str
+    model: Any
+    steps: int | None = None
+    initial_epoch: int = 0
+    #: None until the first epoch begins, while Keras only peeks.
+    epoch: int | None = None
+    callbacks: Any = None
+    #: The steps that the current epoch has trained, once it has trained any.
+    trained: int | None = None
+
+
+def unsupported(what: str) -> UsageError:
+    return UsageError(
+        f"This version of Keras has changed ({what}), so feed.keras() cannot keep epochs right. "
+        "Upgrade shmfeed, or install Keras 3.16."
+    )
+
+
+def calling(*, new_adapter: bool = False) -> Call | None:
+    """The innermost `fit`, `evaluate` or `predict` on this thread's stack."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not (
+        frame.f_code.co_name in ("fit", "evaluate", "predict")
+        and frame.f_globals.get("__name__", "").startswith("keras.src.backend.")
+    ):
+        frame = frame.f_back
+    if frame is None:
+        return None
+    kind, names = frame.f_code.co_name, frame.f_locals
+    if kind != "fit":
+        return Call(kind, names["self"])
+    expected = {"epoch", "initial_epoch", "steps_per_epoch", "epoch_iterator", "callbacks", "end_step"}
+    if missing := expected.difference(frame.f_code.co_varnames, frame.f_code.co_cellvars):
+        raise unsupported(f"fit has no {', '.join(sorted(missing))}")
+    if new_adapter and "epoch_iterator" in names:
+        return Call("evaluate", names["self"])
+    trained = names["end_step"] + 1 if "end_step" in names else None
+    return Call(
+        kind,
+        names["self"],
+        names["steps_per_epoch"],
+        names["initial_epoch"],
+        names.get("epoch"),
+        names["callbacks"],
+        trained,
+    )
+
+
+def adapter_being_made(dataset: object) -> Any:
+    """The PyDatasetAdapter whose constructor is asking `dataset` for a property, or None."""
+    frame = sys._getframe(2)
+    adapter = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
+    if type(adapter).__name__ != "PyDatasetAdapter":
+        return None
+    if getattr(adapter, "py_dataset", None) is not dataset or not all(
+        hasattr(adapter, name) for name in ("_get_iterator", "_standardize_batch")
+    ):
+        raise unsupported("its PyDatasetAdapter is another")
+    return adapter
+
+
+def take_over(adapter: Any, run: Any) -> None:
+    """Have the adapter read from `run`. Its own iterator would shuffle, and shard, what is already so."""
+    standardize = adapter._standardize_batch
+    adapter.py_dataset, adapter._num_data_shards, adapter._data_shard_id = run, 1, 0
+    adapter._get_iterator = lambda: (standardize(batch) for batch in run.batches())

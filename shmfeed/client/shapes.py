@@ -1,0 +1,60 @@
+"""Which axes of a feed's fields vary. TensorFlow must be told before the first batch."""
+
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shmfeed import nest
+from shmfeed.errors import UserCodeError
+from shmfeed.protocol import Info
+
+# Two batches are often alike by chance. More are looked at, unless they are slow to come.
+LOOKS = 8
+LOOK_SECONDS = 0.5
+
+
+class Field(NamedTuple):
+    shape: tuple[int | None, ...]
+    dtype: np.dtype[Any]
+
+
+def infer(batches: Iterator[Any], info: Info) -> tuple[nest.Structure, dict[str, Field]]:
+    """The structure, and each field by its path, with None for the rows and for any axis seen to vary."""
+    structure: nest.Structure = None
+    fields: dict[str, Field] = {}
+    deadline = None
+    # A generator's first two batches can be read again for nothing, but not more.
+    for seen, batch in enumerate(batches, 1):
+        structure, leaves = nest.flatten(batch)
+        for path, leaf in zip(nest.paths(structure), leaves, strict=True):
+            loose = {0, *info.padded.get(path, ())}
+            before = fields.get(path, Field(leaf.shape, leaf.dtype))
+            sizes = enumerate(zip(before.shape, leaf.shape, strict=False))
+            fields[path] = before._replace(
+                shape=tuple(a if a == b and axis not in loose else None for axis, (a, b) in sizes)
+            )
+        deadline = deadline or time.monotonic() + LOOK_SECONDS
+        if (
+            info.fixed_shapes
+            or seen == LOOKS
+            or (seen >= 2 and (info.replays or time.monotonic() > deadline))
+        ):
+            break
+    return structure, fields
+
+
+def check(batch: Any, fields: dict[str, Field], remedy: str) -> None:
+    """Raise our own error where TensorFlow would raise an obscure one, or cast silently."""
+    structure, leaves = nest.flatten(batch)
+    for path, leaf in zip(nest.paths(structure), leaves, strict=True):
+        shape, dtype = fields[path]
+        fits = len(shape) == leaf.ndim and all(
+            size in (None, got) for size, got in zip(shape, leaf.shape, strict=True)
+        )
+        if not fits or not (leaf.dtype == dtype or dtype.kind in "OSU" or np.can_cast(leaf.dtype, dtype)):
+            raise UserCodeError(
+                f"Field {path or 'x'} of a batch is {leaf.shape} {leaf.dtype}, but TensorFlow was told {shape} {dtype}, "
+                f"from the first batches. {remedy}"
+            )

@@ -1,0 +1,45 @@
+"""A saved position. Users store these, so every version that was ever released must go on loading."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+
+from shmfeed.errors import UsageError
+
+VERSION = 1
+
+
+class State(msgspec.Struct):
+    version: int
+    epoch: Annotated[int, msgspec.Meta(ge=0, lt=1 << 36)]
+    #: The positions of that epoch's order that all ranks together have had, so that any world size can go on.
+    position: Annotated[int, msgspec.Meta(ge=0, lt=1 << 60)]
+    pipeline: dict[str, Any]
+    #: A digest of the next batch, where the source has epoch hooks and may reorder itself.
+    next_batch: str | None = None
+
+
+def load(saved: object, identity: dict[str, Any]) -> State:
+    version = saved.get("version") if isinstance(saved, Mapping) else None
+    if isinstance(version, int) and version > VERSION:
+        raise UsageError(
+            f"This position has format version {version}, from a later shmfeed. Upgrade shmfeed."
+        )
+    try:
+        state = msgspec.convert(saved, State)
+    except (msgspec.ValidationError, RecursionError) as error:
+        raise UsageError(
+            f"This is not a saved position ({error}). Pass what feed.state_dict() returned."
+        ) from None
+    differences = [
+        f"{key} was {state.pipeline.get(key)!r:.200} and is {value!r}"
+        for key, value in identity.items()
+        if state.pipeline.get(key) != value
+    ]
+    if differences:
+        raise UsageError(
+            f"This position was saved from another pipeline: {'; '.join(differences)}. Rows would be lost or "
+            "repeated. Use the same source and settings, or start without it."
+        )
+    return state

@@ -1,0 +1,47 @@
+"""A feed as a `tf.data.Dataset`."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import tensorflow as tf
+
+from shmfeed import nest
+from shmfeed.client import shapes
+from shmfeed.client.feed import Feed
+from shmfeed.errors import ShmfeedError
+
+
+def dataset(feed: Feed, element_spec: Any) -> Any:
+    fields = None
+    if element_spec is None:
+        with closing(feed.read(feed.position)) as batches:
+            structure, fields = shapes.infer(batches, feed.info)
+        specs = (
+            tf.TensorSpec(shape, tf.string if dtype.kind in "OSU" else dtype)
+            for shape, dtype in fields.values()
+        )
+        element_spec = nest.unflatten(structure, specs)
+
+    def generate() -> Iterator[Any]:
+        try:
+            for batch in feed.passes(plain=False):
+                if fields and not feed.info.fixed_shapes:
+                    shapes.check(
+                        batch, fields, "Pass tf_dataset(element_spec=...) with None for the axes that vary."
+                    )
+                yield batch
+        except ShmfeedError as error:
+            # TensorFlow turns every exception into one of its own, and keeps only the text.
+            raise error.with_traceback(None) from None
+
+    result = tf.data.Dataset.from_generator(generate, output_signature=element_spec)
+    # A pass that resumes in mid-epoch is shorter than the rest, and TensorFlow would hold that against it.
+    if feed.info.known_length and not feed.is_resuming:
+        result = result.apply(tf.data.experimental.assert_cardinality(len(feed)))
+    options = tf.data.Options()
+    # The ranks have divided the data already.
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    # Workers read ahead. If TensorFlow did too, a peek would look like a pass that was broken off.
+    options.experimental_optimization.inject_prefetch = False
+    return result.with_options(options)

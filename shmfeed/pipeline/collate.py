@@ -1,0 +1,242 @@
+"""Turns what user code returns into nests of arrays, and stacks, pads and joins them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64
+
+from shmfeed import nest
+from shmfeed.sources.array import AnyArray
+
+MAX_FIELDS = 4096
+_NUMBERS = (int, float, complex, np.number, np.bool_)
+
+
+class Unusable(Exception):
+    """A value cannot be part of a batch. Whoever catches it adds where the value came from."""
+
+
+class Batch(NamedTuple):
+    structure: nest.Structure
+    leaves: list[AnyArray]
+
+    def value(self) -> Any:
+        return nest.unflatten(self.structure, self.leaves)
+
+    def rows(self) -> int | None:
+        """None where a field is a scalar, so that the batch cannot be cut."""
+        return len(self.leaves[0]) if all(leaf.ndim for leaf in self.leaves) else None
+
+    def take(self, rows: Any) -> "Batch":
+        return Batch(self.structure, [leaf[rows] for leaf in self.leaves])
+
+    def digest(self, previous: int = 0) -> int:
+        """A hash of the shapes and of up to 4,096 evenly spaced values of each field."""
+        state = xxh3_64(seed=previous)
+        for leaf in self.leaves:
+            values = leaf if leaf.size <= 4096 else leaf.flat[:: leaf.size // 4096 | 1]
+            state.update(repr(values.tolist()).encode() if leaf.dtype == object else values.tobytes())
+            state.update(b"%d" % leaf.size)
+        return state.intdigest()
+
+
+def to_arrays(value: Any, pad: Any) -> Batch:
+    """A sample or a batch, as plain arrays."""
+    leaves: list[Any] = []
+    structure = _split(value, leaves, 0)
+    if not 0 < len(leaves) <= MAX_FIELDS:
+        raise Unusable(f"it has {len(leaves)} fields. Return from 1 to {MAX_FIELDS} arrays")
+    for index, leaf in enumerate(leaves):
+        if type(leaf) is float or (type(leaf) is int and abs(leaf) < 1 << 63):
+            leaves[index] = np.asarray(leaf)
+        elif type(leaf) is not np.ndarray or leaf.dtype.kind in "OVT" or not leaf.dtype.isnative:
+            leaves[index] = _named(structure, index, _to_array, leaf, pad)
+    return Batch(structure, leaves)
+
+
+def to_batch(value: Any, pad: Any) -> Batch:
+    structure, leaves = batch = to_arrays(value, pad)
+    if len({len(leaf) for leaf in leaves if leaf.ndim}) > 1:
+        shapes = ", ".join(
+            f"{path} is {leaf.shape}" for path, leaf in zip(nest.paths(structure), leaves, strict=True)
+        )
+        raise Unusable(f"its fields have different row counts: {shapes:.400}. Give each the same first axis")
+    return batch
+
+
+def _split(value: Any, leaves: list[Any], depth: int) -> nest.Structure:
+    """As `nest.flatten`, but a list of plain values is one leaf, and any Mapping is a dict."""
+    kind = type(value)
+    if depth > nest.MAX_DEPTH:
+        raise Unusable(f"it is nested more than {nest.MAX_DEPTH} deep. Flatten it")
+    if kind is np.ndarray:
+        # What np.load returns for a saved list, such as [images, labels], or for a saved dict.
+        if depth or value.dtype != object or value.ndim > 1 or not value.size or np.isscalar(value.flat[0]):
+            leaves.append(value)
+            return None
+        return _split(tuple(value) if value.ndim else value.item(), leaves, 1)
+    if isinstance(value, tuple) or (isinstance(value, list) and _depth(value) is None):
+        return [_split(child, leaves, depth + 1) for child in value]
+    if kind is not int and kind is not float and isinstance(value, Mapping):
+        if not all(isinstance(key, str | int) for key in value):
+            raise Unusable(f"its dict has the keys {list(value)!r:.200}. Use strings")
+        plain = {key.item() if isinstance(key, np.str_) else key: child for key, child in value.items()}
+        return {key: _split(child, leaves, depth + 1) for key, child in plain.items()}
+    leaves.append(value)
+    return None
+
+
+def _depth(value: Any, limit: int = nest.MAX_DEPTH) -> tuple[int, type] | None:
+    """How deep a list of only numbers, or of only text, is nested. None for anything else."""
+    if isinstance(value, _NUMBERS):
+        return 0, float
+    if isinstance(value, str | bytes):
+        return 0, str
+    if not isinstance(value, list) or not limit:
+        return None
+    if set(map(type, value)) <= {int, float}:
+        return 1, float
+    depths = {_depth(child, limit - 1) for child in value if not (isinstance(child, list) and not child)}
+    inner = depths.pop() if len(depths) == 1 else None if depths else (1, float)
+    return inner and (inner[0] + 1, inner[1])
+
+
+def _named(structure: nest.Structure, index: int, function: Any, *arguments: Any) -> AnyArray:
+    try:
+        return function(*arguments)  # type: ignore[no-any-return]
+    except Unusable as error:
+        path = nest.paths(structure)[index]
+        raise Unusable(f"{f'field {path}' if path else 'it'} {error}") from None
+
+
+def _to_array(value: Any, pad: Any) -> AnyArray:
+    if isinstance(value, bytes):
+        # NumPy's own type for bytes would drop trailing zeros.
+        return np.array(value, object)
+    if isinstance(value, list):
+        kinds = set(map(type, value))
+        if kinds <= {int, float, bool} or kinds == {str}:
+            return _to_array(np.array(value), pad)
+        return stack([_to_array(child, pad) for child in value], pad)
+    try:
+        if hasattr(value, "toarray"):
+            value = value.toarray()
+        array: AnyArray = np.asarray(value.detach() if hasattr(value, "detach") else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Unusable(
+            f"is a {type(value).__name__} that NumPy cannot take ({error}). Return an array"
+        ) from None
+    if array.dtype.kind == "T":
+        array = array.astype(object)
+    if not array.dtype.hasobject:
+        return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    if all(type(item) in (str, bytes) for item in array.flat):
+        return array
+    if array.dtype != object or not array.ndim:
+        what = "None" if value is None else f"a {type(value).__name__}"
+        raise Unusable(
+            f"is {what}, which cannot be shared. Return arrays, numbers or text, in tuples and dicts"
+        )
+    return _to_array(list(array), pad)
+
+
+def stack(rows: Sequence[AnyArray], pad: Any) -> AnyArray:
+    return concatenate([row[None] for row in rows], pad)
+
+
+def concatenate(parts: Sequence[AnyArray], pad: Any) -> AnyArray:
+    # An empty list has no type of its own.
+    dtypes = {part.dtype for part in parts if part.size} or {parts[0].dtype}
+    if len({dtype.kind in "OSU" for dtype in dtypes}) > 1:
+        raise Unusable("is text in one sample and numbers in another. Give it one type")
+    dtype, shapes = np.result_type(*dtypes), {part.shape[1:] for part in parts}
+    if len(shapes) == 1:
+        return np.concatenate(parts, dtype=dtype, casting="unsafe")
+    one, other = sorted(shapes, key=lambda shape: (len(shape), shape))[:: len(shapes) - 1]
+    if pad is None or len(one) != len(other):
+        remedy = (
+            "Set pad=VALUE to pad them" if len(one) == len(other) else "Give them the same number of axes"
+        )
+        raise Unusable(f"is ragged: samples have the shapes {one} and {other}. {remedy}, or resize them")
+    out = np.full((sum(map(len, parts)), *map(max, zip(*shapes, strict=True))), _filler(pad, dtype), dtype)
+    start = 0
+    for part in parts:
+        out[(slice(start, start + len(part)), *map(slice, part.shape[1:]))] = part
+        start += len(part)
+    return out
+
+
+def _filler(pad: Any, dtype: np.dtype[Any]) -> Any:
+    if dtype.kind in "OSU":
+        return pad if isinstance(pad, str | bytes) else ""
+    with np.errstate(invalid="ignore"):
+        if isinstance(pad, str | bytes) or (dtype.kind in "biu" and np.array(pad).astype(dtype) != pad):
+            raise Unusable(f"is {dtype}, which cannot hold pad={pad!r}. Change its type, or the value")
+    return pad
+
+
+def conform(expected: nest.Structure, structure: nest.Structure, leaves: list[Any]) -> list[Any]:
+    """The leaves in the order of `expected`, whose dicts may list the same keys in another."""
+    if structure != expected:
+        raise Unusable(
+            f"its structure changed from {nest.sketch(expected)} to {nest.sketch(structure)}. "
+            "Return the same tuples and keys every time"
+        )
+    if repr(structure) == repr(expected):
+        return leaves
+    by_path = dict(zip(nest.paths(structure), leaves, strict=True))
+    return [by_path[path] for path in nest.paths(expected)]
+
+
+def join(parts: Sequence[Batch], pad: Any) -> Batch:
+    if len(parts) == 1:
+        return parts[0]
+    structure = parts[0].structure
+    fields = zip(*(conform(structure, *part) for part in parts), strict=True)
+    return Batch(
+        structure, [_named(structure, index, concatenate, field, pad) for index, field in enumerate(fields)]
+    )
+
+
+class Stack:
+    """Collects samples into a batch. Each is copied at once, since user code may reuse its buffer."""
+
+    def __init__(self, size: int, pad: Any) -> None:
+        self._size, self._pad = size, pad
+        self._structure: nest.Structure = None
+        # One array for each field while its samples agree in shape and type, and a list once they do not.
+        self._fields: list[Any] = []
+        self._has_dicts = False
+        self.count = 0
+        #: The axes along which samples differed, by the path of their field.
+        self.ragged: dict[str, list[int]] = {}
+
+    def add(self, structure: nest.Structure, leaves: list[Any]) -> None:
+        count, fields = self.count, self._fields
+        if not count:
+            self._structure, self._has_dicts = structure, "{" in repr(structure)
+            fields += [np.empty((self._size, *leaf.shape), leaf.dtype) for leaf in leaves]
+        elif self._has_dicts or structure != self._structure:
+            leaves = conform(self._structure, structure, leaves)
+        for index, leaf in enumerate(leaves):
+            field = fields[index]
+            if type(field) is list:
+                field.append(leaf.copy())
+            elif leaf.dtype == field.dtype and leaf.shape == field.shape[1:]:
+                field[count, ...] = leaf
+            else:
+                fields[index] = [*(field[row, ...] for row in range(count)), leaf.copy()]
+        self.count += 1
+
+    def batch(self) -> Batch:
+        leaves = []
+        for index, field in enumerate(self._fields):
+            if type(field) is list:
+                sizes = enumerate(zip(*(row.shape for row in field), strict=False), 1)
+                self.ragged[nest.paths(self._structure)[index]] = [
+                    axis for axis, seen in sizes if len(set(seen)) > 1
+                ]
+                field = _named(self._structure, index, stack, field, self._pad)
+            leaves.append(field[: self.count])
+        return Batch(self._structure, leaves)

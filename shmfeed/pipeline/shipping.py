@@ -1,0 +1,141 @@
+"""Carries a pipeline from the user's process to the template, as a pickle in a memfd.
+
+Large arrays are written once and mapped, not read. Open HDF5 objects and memmaps travel as their file names.
+"""
+
+import io
+import mmap
+import os
+import pickle
+import struct
+import sys
+from types import FunctionType
+from typing import Any, BinaryIO
+
+import cloudpickle
+import numpy as np
+from xxhash import xxh3_64
+
+from shmfeed.errors import ShmfeedError, UsageError
+from shmfeed.ring.space import aligned
+from shmfeed.sources import memmap
+
+_SIZE = struct.Struct("<Q")
+MAX_SEARCH_DEPTH = 12
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: Any) -> Any:
+        h5py, torch = sys.modules.get("h5py"), sys.modules.get("torch")
+        if isinstance(obj, np.ndarray) and (place := memmap.place_of(obj)):
+            return memmap.Place.open, (place,)
+        if h5py and isinstance(obj, h5py.HLObject):
+            if not obj:
+                # An attribute left from a `with` block. It is no more usable there than here.
+                return type(None), ()
+            if obj.file.driver in ("core", "fileobj"):
+                raise UsageError(
+                    f"The HDF5 file {obj.file.filename} is not open by path, so workers cannot reopen it."
+                )
+            if obj.file.mode != "r":
+                obj.file.flush()
+            name = None if isinstance(obj, h5py.File) else obj.name
+            return _reopen, (os.path.abspath(obj.file.filename), name, "hdf5plugin" in sys.modules)
+        if torch and type(obj) is torch.Tensor and not obj.requires_grad:
+            try:
+                return _to_tensor, (obj.numpy(),)
+            except (TypeError, RuntimeError):
+                return NotImplemented
+        return super().reducer_override(obj)
+
+
+def _reopen(path: str, name: str | None, plugins: bool) -> Any:
+    import h5py
+
+    if plugins:
+        __import__("hdf5plugin")
+    file = h5py.File(path, "r")
+    return file if name is None else file[name]
+
+
+def _to_tensor(values: Any) -> Any:
+    return __import__("torch").from_numpy(values)
+
+
+def _dump(obj: object, file: BinaryIO) -> list[pickle.PickleBuffer]:
+    buffers: list[pickle.PickleBuffer] = []
+    _Pickler(file, 5, lambda buffer: buffer.raw().nbytes < 65536 or buffers.append(buffer)).dump(obj)  # type: ignore[func-returns-value]
+    return buffers
+
+
+def ship(pipeline: object) -> int:
+    """A descriptor that `unpack` reads the pipeline from."""
+    with open(os.memfd_create("shmfeed-pipeline"), "wb") as file:
+        try:
+            buffers = _dump(pipeline, file)
+        except ShmfeedError:
+            raise
+        except Exception as error:
+            path, part = _culprit(pipeline, "pipeline", set(), 0)
+            advice = (
+                "use shmfeed.generator(lambda: gen(args))" if hasattr(part, "gi_frame") else "or leave it out"
+            )
+            raise UsageError(
+                f"The pipeline cannot be sent to the workers: {path}, a {type(part).__name__}, cannot be pickled "
+                f"({error}). Create it inside the function that uses it, {advice}."
+            ) from None
+        places = []
+        for buffer in buffers:
+            places.append((file.seek(aligned(file.tell())), file.write(buffer.raw())))
+        index = file.tell()
+        file.write(pickle.dumps(places) + _SIZE.pack(index))
+        file.flush()
+        return os.dup(file.fileno())
+
+
+def unpack(descriptor: int) -> Any:
+    data = memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY))
+    places = pickle.loads(data[_SIZE.unpack(data[-8:])[0] :])
+    return pickle.loads(data, buffers=[data[start : start + size] for start, size in places])
+
+
+def fingerprint(obj: object) -> int:
+    """A hash of an object's whole state."""
+    state, file = xxh3_64(), io.BytesIO()
+    for buffer in _dump(obj, file):
+        state.update(buffer.raw())
+    state.update(file.getbuffer())
+    return state.intdigest()
+
+
+def _parts(obj: Any) -> list[tuple[str, Any]]:
+    if isinstance(obj, FunctionType):
+        cells = zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True)
+        used = [(name, cell.cell_contents) for name, cell in cells]
+        used += [(name, obj.__globals__[name]) for name in obj.__code__.co_names if name in obj.__globals__]
+        return [(f" (which uses {name!r})", part) for name, part in used] + [
+            (".__defaults__", obj.__defaults__)
+        ]
+    if isinstance(obj, dict | list | tuple):
+        return [
+            (f"[{key!r}]", part) for key, part in (obj.items() if isinstance(obj, dict) else enumerate(obj))
+        ]
+    named = [(f".{name}", part) for name, part in getattr(obj, "__dict__", {}).items()]
+    return named + [
+        (f".{name}", getattr(obj, name))
+        for name in ("__self__", "func", "args", "keywords", "__class__")
+        if hasattr(obj, name)
+    ]
+
+
+def _culprit(obj: object, path: str, seen: set[int], depth: int) -> tuple[str, object]:
+    """The innermost part that fails to pickle, and how it is reached."""
+    seen.add(id(obj))
+    for step, part in _parts(obj) if depth < MAX_SEARCH_DEPTH else ():
+        if id(part) not in seen:
+            try:
+                with open(os.devnull, "wb") as sink:
+                    _dump(part, sink)
+            except Exception:
+                return _culprit(part, path + step, seen, depth + 1)
+    return path.replace(".columns[0].shards[0].owner", ""), obj

@@ -1,0 +1,63 @@
+"""How a server is configured, and what it says to its templates and workers apart from tasks."""
+
+import msgspec
+
+from shmfeed.pipeline.work import Done, Grant, Need, Plan, Task
+from shmfeed.protocol import Failure, Message
+
+# Each worker has this much of the black box, a memfd that outlives it: its spot, and then any stack dump.
+BOX_SIZE = 16384
+DUMP_OFFSET = 64
+
+
+class Settings(msgspec.Struct, frozen=True):
+    #: The descriptor of the pickled pipeline, or the `module:attribute` that the template imports.
+    pipeline: int | str
+    workers: int | None
+    memory: int | None
+    timeout: float
+    name: str | None
+    folder: str
+    #: A connected socket that is told when the server is ready, and whether the server ends when it closes.
+    owner: int | None = None
+    owned: bool = False
+
+
+class Boot(msgspec.Struct, frozen=True):
+    """The first template's argument."""
+
+    pipeline: int | str
+    workers: int
+    timeout: float
+    channel: int
+    #: A pipe whose other end only the server holds.
+    tether: int
+    box: int
+
+
+class Fork(Message, frozen=True):
+    """Fork a worker for `slot`, or with None, a template of a later epoch. It comes with a channel and the arena."""
+
+    slot: int | None
+    version: int
+
+
+class Born(Message, frozen=True):
+    pid: int
+
+
+class Ready(Message, frozen=True):
+    plan: Plan | None = None
+    #: Of the state of objects with hooks.
+    fingerprint: int = 0
+    failure: Failure | None = None
+
+
+class Reaped(Message, frozen=True):
+    pid: int
+    #: As `os.waitstatus_to_exitcode` gives it.
+    code: int
+
+
+TO_SERVER = msgspec.msgpack.Decoder(Born | Ready | Reaped | Need | Done)
+TO_CHILD = msgspec.msgpack.Decoder(Fork | Task | Grant)

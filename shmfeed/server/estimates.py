@@ -1,0 +1,30 @@
+"""What recent results say about the size and cost of the next, and so how many go in one task."""
+
+from collections import deque
+
+# A task costs the server and the client about 100 microseconds, so it should take many times that.
+TASK_SECONDS = 0.003
+MAX_GROUP = 1024
+MAX_GROUP_BYTES = 8 << 20
+
+
+class Estimate:
+    def __init__(self, size: int, seconds: float, room: int) -> None:
+        self._sizes, self._room = deque([size], maxlen=32), min(room, MAX_GROUP_BYTES)
+        #: The largest recent result, and the seconds that one takes.
+        self.size, self.seconds = size, seconds
+        #: How many results to ask of one task. It starts at 1, so that the first comes quickly.
+        self.group = 1
+
+    def note_size(self, size: int) -> None:
+        self._sizes.append(size)
+        self.size = max(self._sizes)
+
+    def note(self, size: int, seconds: float, count: float) -> None:
+        self.note_size(size)
+        self.seconds += (seconds / count - self.seconds) / 4
+        most = min(
+            TASK_SECONDS / max(self.seconds, 1e-9), self._room / max(self.size, 1), MAX_GROUP, 4 * self.group
+        )
+        # A power of two, so that streams which start apart fall into step and share their groups.
+        self.group = 1 << max(int(most).bit_length() - 1, 0)

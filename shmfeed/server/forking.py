@@ -1,0 +1,84 @@
+"""What makes forking a process that has run the user's code safe."""
+
+import fcntl
+import os
+import select
+import signal
+import stat
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+
+def die_with(tether: int) -> None:
+    """Have the kernel kill this process group when the pipe's other end closes, whatever we are doing then."""
+    # Opened anew, since the owner belongs to the open file and an earlier template may still use the old one.
+    own = os.open(f"/proc/self/fd/{tether}", os.O_RDONLY | os.O_NONBLOCK)
+    fcntl.fcntl(own, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(own, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(own, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+    if select.select([tether], [], [], 0)[0]:
+        os._exit(1)
+
+
+def _descriptors() -> dict[int, int]:
+    modes = {}
+    for name in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            modes[int(name)] = os.fstat(int(name)).st_mode
+    return modes
+
+
+def unforkable() -> int:
+    """The number of things that a fork would break or wrongly share: threads, sockets and pipes."""
+    streams = sum(stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode) for mode in _descriptors().values())
+    return len(os.listdir("/proc/self/task")) + streams
+
+
+def _unshare_offsets() -> None:
+    """Give this process its own position in each file that is open for reading, or workers would move each other's."""
+    for descriptor, mode in _descriptors().items():
+        with suppress(OSError):
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            if descriptor > 2 and stat.S_ISREG(mode) and flags & os.O_ACCMODE == os.O_RDONLY:
+                own = os.open(f"/proc/self/fd/{descriptor}", flags)
+                os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(own, descriptor, inheritable=False)
+                os.close(own)
+
+
+def fork(function: Callable[[], object]) -> int:
+    """Run a function in a child, which never returns into its parent's code."""
+    sys.stdout.flush()
+    if pid := os.fork():
+        return pid
+    try:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        _unshare_offsets()
+        function()
+    except (EOFError, ConnectionError):
+        pass  # The server has let go of this process.
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
+
+
+def in_child(function: Callable[[], T], kind: type[T], timeout: float) -> T | None:
+    """The function's result from a throwaway child, or None if that crashed or hung."""
+    reader, writer = os.pipe()
+    pid = fork(lambda: os.write(writer, msgspec.msgpack.encode(function())))
+    os.close(writer)
+    try:
+        data = os.read(reader, 1 << 16) if select.select([reader], [], [], timeout)[0] else b""
+        return msgspec.msgpack.decode(data, type=kind) if data else None
+    finally:
+        os.close(reader)
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)

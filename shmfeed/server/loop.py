@@ -1,0 +1,278 @@
+"""The server's event loop: turns sockets into the scheduler's events, and its commands into messages."""
+
+import fcntl
+import os
+import signal
+import socket
+import struct
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from shmfeed import protocol, runtime
+from shmfeed.errors import ServerError, ShmfeedError, UsageError
+from shmfeed.pipeline.work import Plan
+from shmfeed.protocol import Failure, Notice, Raw, Stats, Welcome, encode
+from shmfeed.ring import arena
+from shmfeed.server import budget
+from shmfeed.server.control import Settings
+from shmfeed.server.crew import Crew
+from shmfeed.server.dispatcher import Send
+from shmfeed.server.link import Link, Poller
+from shmfeed.server.scheduler import Client, Scheduler
+
+MAX_CLIENTS = 256
+# Requests in one second, apart from taking what was sent. A client that opens streams in a loop makes about 2,000.
+MAX_REQUESTS = 20_000
+MAX_UNREAD_NOTICES = 100_000
+HANDSHAKE_SECONDS = 10
+TICK_SECONDS = 0.1
+_REQUESTS = msgspec.msgpack.Decoder(protocol.Request)
+
+
+@dataclass(eq=False)
+class Peer:
+    pid: int
+    since: float
+    address: str
+    link: Link = None  # type: ignore[assignment]
+    notices: Any = None
+    client: Client | None = None
+    requests: int = 0
+    second: int = 0
+
+
+class Server:
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.began = settings, time.monotonic()
+        self.now = self._checked = self.began
+        self.poller, self.peers = Poller(), list[Peer]()
+        self.by_client: dict[Client, Peer] = {}
+        self.scheduler: Scheduler | None = None
+        self.owner = None if settings.owner is None else socket.socket(fileno=settings.owner)
+        self.stopping = self.serving = False
+
+    def run(self) -> ShmfeedError | None:
+        """Serve until stopped. Returns the error that ended it, if nobody was there to be told."""
+        with ExitStack() as cleanup:
+            try:
+                self._set_up(cleanup)
+                while not self.stopping:
+                    self._turn()
+            except ShmfeedError as error:
+                farewell = Welcome(protocol.VERSION, failure=Raw(encode(Failure.of(error))))
+                for peer in self.peers:
+                    peer.link.send(farewell)
+                if self.owner is None or self.serving:
+                    return None if self.settings.owned else error
+                with suppress(OSError):
+                    self.owner.sendall(protocol.frame(farewell))
+        return None
+
+    def _set_up(self, cleanup: ExitStack) -> None:
+        self.folder = cleanup.enter_context(runtime.Folder(self.settings.folder))
+        self.listener = self._claim(self.settings.name, cleanup) if self.settings.name else None
+        # The handlers only wake the loop.
+        signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGCHLD):
+            signal.signal(number, lambda *_: None)
+        self.poller.add(signals, lambda _: self._signalled(os.read(signals, 4096)))
+        if self.owner:
+            self.poller.add(self.owner.fileno(), lambda _: setattr(self, "stopping", True))
+        self.crew = Crew(self.poller, self.settings, budget.usable_cores(), self._planned)
+        cleanup.callback(self.crew.dismiss)
+        cleanup.callback(lambda: [self.folder.remove(peer.address) for peer in self.peers])
+        import zmq  # Only now, so that the template starts up meanwhile.
+
+        self.zmq, self.context = zmq, zmq.Context()
+
+    def _claim(self, name: str, cleanup: ExitStack) -> socket.socket:
+        """The lock shows who owns a name, since a socket file outlives a crash."""
+        while True:
+            lock = os.open(self.folder / f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UsageError(
+                    f"The name {name!r} is in use by a running server. Choose another, or run: shmfeed stop {name}"
+                ) from None
+            # A server that was just leaving may have unlinked the file that we locked.
+            if os.fstat(lock).st_nlink:
+                break
+            os.close(lock)
+        cleanup.callback(self.folder.remove, f"{name}.lock")
+        cleanup.callback(self.folder.remove, f"{name}.sock")
+        self.folder.remove(f"{name}.sock")
+        listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        listener.bind(self.folder / f"{name}.sock")
+        listener.listen(MAX_CLIENTS)
+        return listener
+
+    def _signalled(self, numbers: bytes) -> None:
+        self.stopping |= any(number != signal.SIGCHLD for number in numbers)
+        self.crew.reap()
+
+    def _planned(self, plan: Plan) -> None:
+        settings, shared = self.settings, self.settings.name is not None
+        self.budget = budget.divide(
+            plan, settings.memory, settings.workers, shared=shared, limit=budget.memory_limit()
+        )
+        self.arena = arena.create("arena", self.budget.arena)
+        self.scheduler = Scheduler(plan, self.budget, shared=shared, timeout=settings.timeout)
+        self.crew.hire(self.scheduler.dispatcher, self.arena)
+
+    def _open_doors(self) -> None:
+        self.serving = True
+        if self.owner:
+            self.poller.remove(self.owner.fileno())
+            self._admit(self.owner)
+        if self.listener:
+            self.poller.add(self.listener.fileno(), self._accept)
+        if address := os.environ.get("NOTIFY_SOCKET") if not self.settings.owned else None:
+            with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd, suppress(OSError):
+                systemd.sendto(b"READY=1", address.replace("@", "\0", address.startswith("@")))
+
+    def _turn(self) -> None:
+        scheduler = self.scheduler
+        # With nothing under way there is no timer, so an idle server uses no CPU.
+        timed = (
+            (scheduler and scheduler.dispatcher.busy)
+            or self.crew.busy
+            or any(not p.notices for p in self.peers)
+        )
+        self.poller.poll(TICK_SECONDS if timed else None)
+        self.now = now = time.monotonic()
+        if now > self._checked + TICK_SECONDS / 2:
+            self._checked = now
+            self.crew.check(now)
+            for peer in [p for p in self.peers if not p.notices and now > p.since + HANDSHAKE_SECONDS]:
+                self._drop(peer) if peer is not self.peers[0] or not self.settings.owned else None
+        if scheduler is None:
+            return
+        dispatcher = scheduler.dispatcher
+        if not self.serving and len(dispatcher.idle) == self.budget.workers:
+            self._open_doors()
+        while True:
+            scheduler.advance(now)
+            commands, notices = dispatcher.commands, scheduler.notices
+            dispatcher.commands, scheduler.notices = [], []
+            for command in commands:
+                if isinstance(command, Send):
+                    self.crew.send(*command, now)
+                else:
+                    self.crew.respawn(*command)
+            if all([self._notify(self.by_client[c], notice) for c, notice in notices if c in self.by_client]):  # noqa: C419
+                break
+
+    def _accept(self, _: int) -> None:
+        assert self.listener is not None
+        with suppress(BlockingIOError, ConnectionError):
+            self._admit(self.listener.accept()[0])
+
+    def _admit(self, sock: socket.socket) -> None:
+        assert self.scheduler is not None
+        pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        if uid != os.geteuid() or len(self.peers) >= MAX_CLIENTS:
+            why = (
+                "belongs to another user"
+                if uid != os.geteuid()
+                else f"has its limit of {MAX_CLIENTS} clients"
+            )
+            failure = Failure.of(ServerError(f"The server {why}. Start another."))
+            with sock, suppress(OSError):
+                sock.sendall(protocol.frame(Welcome(protocol.VERSION, failure=Raw(encode(failure)))))
+            return
+        peer = Peer(pid, time.monotonic(), f"{os.urandom(8).hex()}.notices")
+        peer.link = Link(
+            self.poller,
+            sock,
+            _REQUESTS,
+            partial(self._hear, peer),
+            partial(self._drop, peer),
+            protocol.MAX_REQUEST,
+        )
+        self.peers.append(peer)
+        info, shared = Raw(encode(self.scheduler.commons.plan.info)), self.scheduler.commons.shared
+        peer.link.send(
+            Welcome(protocol.VERSION, info=info, pid=os.getpid(), address=peer.address, shared=shared),
+            (self.arena,),
+        )
+
+    def _hear(self, peer: Peer, request: protocol.Request) -> None:
+        assert self.scheduler is not None
+        client = peer.client
+        if not (isinstance(request, protocol.Took) and client and client.sent.get(request.stream)):
+            peer.requests = peer.requests * (peer.second == int(self.now)) + 1
+            peer.second = int(self.now)
+        if peer.requests > MAX_REQUESTS or isinstance(request, protocol.Listening) == bool(peer.notices):
+            self._drop(peer)
+        elif isinstance(request, protocol.Listening):
+            peer.notices = self.context.socket(self.zmq.PUSH)
+            peer.notices.setsockopt(self.zmq.LINGER, 0)
+            peer.notices.setsockopt(self.zmq.SNDHWM, MAX_UNREAD_NOTICES)
+            peer.notices.connect(f"ipc://{self.folder / peer.address}")
+            self._notify(peer, protocol.Answer(0, 0))
+            if not request.observer:
+                peer.client = self.scheduler.join(peer.pid)
+                self.by_client[peer.client] = peer
+        elif isinstance(request, protocol.AskStats):
+            self._notify(peer, protocol.Answer(request.stream, self._stats(self.scheduler)))
+        elif isinstance(request, protocol.Stop):
+            self.stopping = True
+        elif client:
+            try:
+                self.scheduler.request(client, request, self.now)
+            except protocol.Misuse:
+                self._drop(peer)
+
+    def _notify(self, peer: Peer, notice: Notice) -> bool:
+        try:
+            peer.notices.send(encode(notice), 1)  # zmq.NOBLOCK, whose enum is slow.
+        except self.zmq.Again:
+            self._drop(peer)
+            return False
+        return True
+
+    def _drop(self, peer: Peer) -> None:
+        assert self.scheduler is not None
+        self.stopping |= self.settings.owned and peer is self.peers[0]
+        self.peers.remove(peer)
+        peer.link.close()
+        self.folder.remove(peer.address)
+        if peer.notices:
+            peer.notices.close()
+        if peer.client:
+            del self.by_client[peer.client]
+            self.scheduler.leave(peer.client)
+
+    def _stats(self, scheduler: Scheduler) -> Stats:
+        dispatcher, now = scheduler.dispatcher, time.monotonic()
+        spaces = scheduler.commons.batches.space, scheduler.commons.blocks.space
+        busy, disk, decode, user = dispatcher.seconds
+        return Stats(
+            pid=os.getpid(),
+            template_pids=[process.pid for process in self.crew.templates.values() if process.pid],
+            worker_pids=[process.pid for process in self.crew.workers.values() if process.pid],
+            uptime_seconds=now - self.began,
+            batches_made=dispatcher.batches_made,
+            batches_served=scheduler.served,
+            bytes_served=scheduler.bytes_served,
+            blocks_decoded=dispatcher.blocks_made,
+            skipped=scheduler.skipped,
+            workers_replaced=dispatcher.losses,
+            budget_bytes=self.budget.memory,
+            arena_bytes=self.budget.arena,
+            arena_touched_bytes=sum(space.touched for space in spaces),
+            arena_used_bytes=sum(space.used for space in spaces),
+            batches_ready=scheduler.batches_ready(),
+            disk_seconds=disk,
+            decode_seconds=decode,
+            user_seconds=user,
+            transport_seconds=max(busy - disk - decode - user, 0.0),
+            clients=scheduler.client_stats(now),
+        )

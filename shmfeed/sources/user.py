@@ -1,0 +1,151 @@
+"""The user's own loading code as a source: objects with `__getitem__`, a loader of files, and generators."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from shmfeed.errors import DataError, UsageError
+from shmfeed.sources.array import AnyArray, Array, Indices
+from shmfeed.sources.column import Column
+from shmfeed.sources.paths import Paths, expand
+from shmfeed.sources.rows import Rows
+
+HOOKS = ("on_epoch_end", "on_epoch_begin")
+
+
+class Items(Array):
+    """An object that is indexed one item at a time. The maker seeds and watches each call to `get`."""
+
+    dtype = np.dtype(object)
+
+    def __init__(self, owner: Any, label: str, length: int) -> None:
+        self.owner, self.label, self.shape = owner, label, (length,)
+
+    def get(self, index: int) -> Any:
+        return self.owner[index]
+
+    def read_into(self, rows: Indices, out: AnyArray) -> None:
+        for place, row in enumerate(rows.tolist()):
+            out[place] = self.get(row)
+
+    def describe(self, row: int) -> str:
+        # In a list of paths, the item says more than its index.
+        item = self.owner[row] if isinstance(self.owner, list | tuple | np.ndarray) else None
+        path = f" ({item})" if isinstance(item, str) or hasattr(item, "__fspath__") else ""
+        return f"index {row} of {self.label}{path}"
+
+
+class Files(Items):
+    def __init__(self, paths: list[str], load: Callable[[str], Any]) -> None:
+        super().__init__(load, f"files loaded by {name_of(load)}", len(paths))
+        self.paths = paths
+
+    def get(self, index: int) -> Any:
+        return self.owner(self.paths[index])
+
+    def describe(self, row: int) -> str:
+        return f"{self.paths[row]} (index {row})"
+
+
+@dataclass(frozen=True, eq=False)
+class Generated:
+    function: Callable[..., Iterable[Any]]
+    shards: list[Any] | None
+    steps: int | None
+    kind = "generator"
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise UsageError(
+            "A generator cannot be indexed, so it refuses selection, split and sliding. Make one generator "
+            "for each part, or use shmfeed.files, shmfeed.batches or shmfeed.samples."
+        )
+
+    __getitem__ = split = sliding = _refuse
+
+    def describe(self, lane: int, item: int) -> str:
+        shard = "" if self.shards is None else f"{self.shards[lane]!r:.200}"
+        return f"item {item} of {name_of(self.function)}({shard})"
+
+
+def name_of(code: object) -> str:
+    return getattr(code, "__name__", type(code).__name__)
+
+
+def hook(owner: Any, name: str) -> Callable[[], object] | None:
+    """That epoch hook of an object, unless it only has Keras's empty default."""
+    method = getattr(owner, name, None)
+    is_default = getattr(method, "__qualname__", "") == f"PyDataset.{name}" and method.__module__.startswith(
+        "keras"
+    )
+    return method if callable(method) and not is_default else None
+
+
+def length_of(owner: Any) -> int | None:
+    if hasattr(owner, "__len__"):
+        return len(owner)
+    try:
+        return getattr(owner, "num_batches", None)
+    except NotImplementedError:
+        return None
+
+
+def _indexed(owner: Any, kind: str) -> Rows:
+    name = type(owner).__name__
+    if isinstance(owner, type):
+        raise UsageError(
+            f"shmfeed.{kind} got the class {owner.__name__}. Pass an instance: {owner.__name__}(...)."
+        )
+    length = length_of(owner) if hasattr(owner, "__getitem__") and not isinstance(owner, str) else None
+    if length is None:
+        raise UsageError(
+            f"shmfeed.{kind} needs an object with __len__ and __getitem__, which this {name} lacks. "
+            "For something that can only be iterated, use shmfeed.generator(lambda: iter(that))."
+        )
+    hooked = (owner,) if any(hook(owner, which) for which in HOOKS) else ()
+    return Rows.of(Column.of([Items(owner, name, length)]), kind=kind, hooked=hooked, whole=kind == "batches")
+
+
+def samples(obj: Any) -> Rows:
+    """An object whose `__getitem__` returns one sample: a torch Dataset, a Grain source, a list of paths."""
+    return _indexed(obj, "samples")
+
+
+def batches(obj: Any) -> Rows:
+    """An object whose `__getitem__` returns a whole batch: a Keras Sequence or PyDataset."""
+    return _indexed(obj, "batches")
+
+
+def files(paths: Paths, load: Callable[[str], Any]) -> Rows:
+    """One batch for each file: `load(path)` returns it."""
+    if not callable(load):
+        raise UsageError(f"load must be a function from a path to a batch, but is a {type(load).__name__}.")
+    return Rows.of(Column.of([Files(expand(paths).paths, load)]), kind="files", whole=True)
+
+
+def generator(
+    fn: Callable[..., Iterable[Any]], *, shards: Iterable[Any] | None = None, steps: int | None = None
+) -> Generated:
+    """The batches that `fn()` yields, or that each `fn(shard)` yields, in turn.
+
+    `fn` is called anew each epoch. With `steps` it is called once, and an epoch is the next `steps` batches.
+    """
+    if isinstance(fn, Iterator) or not callable(fn):
+        call = f"{fn.__name__}(args)" if inspect.isgenerator(fn) else "gen(args)"
+        raise UsageError(
+            f"shmfeed.generator needs a function that it can call in a worker, but got a {type(fn).__name__} "
+            f"object. Write shmfeed.generator(lambda: {call})"
+            + ("." if call == "gen(args)" else ", as in lambda: gen(args).")
+        )
+    if steps is not None and (not isinstance(steps, int | np.integer) or steps < 1):
+        raise UsageError(f"steps must be a whole number of at least 1, but is {steps!r}.")
+    if shards is not None and (isinstance(shards, str) or not isinstance(shards, Iterable)):
+        raise UsageError(
+            f"shards must be a list with a value for each call, such as range(8), not {shards!r}."
+        )
+    listed = None if shards is None else list(shards)
+    if listed == []:
+        raise DataError("shards is empty, so the generator would yield nothing. Give at least one.")
+    return Generated(fn, listed, None if steps is None else int(steps))
