@@ -1,0 +1,5 @@
+"""`python -m shmfeed`."""
+
+from shmfeed.cli import main
+
+main()

@@ -1,0 +1,152 @@
+"""What `serve`, `peek` and `bench` work on: a pipeline named by `module:attribute`, or data files and flags."""
+
+import functools
+import inspect
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from shmfeed.errors import DataError, UsageError
+
+if TYPE_CHECKING:
+    from shmfeed.client.feed import Feed
+    from shmfeed.pipeline.pipeline import Pipeline
+
+BATCH_SIZE = 64
+
+Workers = Annotated[int | None, typer.Option(help="Worker processes. Default: the usable cores.")]
+Memory = Annotated[
+    str | None, typer.Option(help="The budget of the server, its workers and the arena, such as 2GiB.")
+]
+Timeout = Annotated[float, typer.Option(help="The seconds that one task may take.")]
+
+
+def _flag(name: str, text: str) -> Any:
+    return typer.Option(*name.split(), help=text, show_default=False)
+
+
+@dataclass(frozen=True)
+class Target:
+    source: Annotated[
+        list[str],
+        typer.Argument(help="module:attribute, file.py:attribute, data files, or a folder of images."),
+    ]
+    key: Annotated[
+        list[str] | None,
+        _flag(
+            "--key -k", "Data files: an array, or a table's column (a,b,c for a matrix). Repeat for a tuple."
+        ),
+    ] = None
+    axis: Annotated[int | None, _flag("--axis", "Array files: the sample axis.")] = None
+    size: Annotated[tuple[int, int] | None, _flag("--size", "Images: the height and width.")] = None
+    mode: Annotated[Literal["rgb", "grey", "mask"] | None, _flag("--mode", "Images: default rgb.")] = None
+    batch_size: Annotated[
+        int | None, _flag("--batch-size -b", f"Data files: rows in a batch. Default: {BATCH_SIZE}.")
+    ] = None
+    shuffle: Annotated[bool | None, _flag("--shuffle", "Data files: a new order each epoch.")] = None
+    no_shuffle: Annotated[bool | None, _flag("--no-shuffle", "Data files: the stored order.")] = None
+    seed: Annotated[int | None, _flag("--seed", "Data files: sets the order. Default: 0.")] = None
+    drop_last: Annotated[bool | None, _flag("--drop-last", "Data files: leave out a short last batch.")] = (
+        None
+    )
+    pad: Annotated[int | None, _flag("--pad", "Data files: the value that pads ragged rows.")] = None
+
+    def pipeline(self, *, must_choose_order: bool = False) -> "Pipeline | str":
+        """A Pipeline, or the text that the server imports one by."""
+        if self._names_code():
+            self._refuse("a pipeline that is defined in Python", *(field.name for field in fields(self)[1:]))
+            return self.source[0]
+        if self.shuffle == self.no_shuffle and (self.shuffle or must_choose_order):
+            raise UsageError("Give exactly one of --shuffle (to train) and --no-shuffle (to evaluate).")
+        from shmfeed.pipeline.pipeline import Pipeline
+
+        return Pipeline(
+            self._rows(),
+            BATCH_SIZE if self.batch_size is None else self.batch_size,
+            shuffle=not self.no_shuffle,
+            seed=self.seed or 0,
+            drop_last=bool(self.drop_last),
+            pad=self.pad,
+        )
+
+    def _names_code(self) -> bool:
+        first, *others = self.source
+        if first.endswith(".py"):
+            raise UsageError(f"Say which pipeline of {first} to use, as in {first}:pipeline.")
+        match = re.fullmatch(r"(.+\.py|[\w.]+):([\w.]+)", first)
+        if others or not match or os.path.exists(first):
+            return False
+        home, attribute = match.groups()
+        if home.endswith(".py") and not os.path.isfile(home):
+            raise UsageError(f"There is no file {home}. Check the path, and the folder {os.getcwd()}.")
+        if "." in home and not home.endswith(".py") and os.path.isfile(home):
+            raise UsageError(f"{home} is a data file. Choose from it with: {home} --key {attribute}")
+        return True
+
+    def _refuse(self, kind: str, *names: str) -> None:
+        if given := [f"--{name.replace('_', '-')}" for name in names if getattr(self, name) is not None]:
+            raise UsageError(f"{', '.join(given)} cannot be used with {kind}. Leave that out.")
+
+    def _rows(self) -> Any:
+        import shmfeed
+        from shmfeed.sources.formats.detect import UnknownFormatError, opened
+        from shmfeed.sources.image_decoding import EXTENSIONS
+        from shmfeed.sources.paths import expand
+
+        paths = self.source[0] if len(self.source) == 1 else self.source
+        first = expand(paths).paths[0]
+        if os.path.isdir(first) or first.lower().endswith(EXTENSIONS):
+            self._refuse("images", "key", "axis")
+            if self.size is None:
+                raise UsageError(f"{first} is read as images, which need a size. Give one: --size 224 224")
+            return shmfeed.images(paths, size=self.size, mode=self.mode or "rgb")
+        self._refuse("arrays and tables", "size", "mode")
+        with suppress(UnknownFormatError), opened(first):
+            return shmfeed.arrays(paths, _one_or_tuple(self.key or []), axis=self.axis)
+        self._refuse("a table", "axis")
+        try:
+            return shmfeed.table(
+                paths, _one_or_tuple([k.split(",") if "," in k else k for k in self.key or []])
+            )
+        except (DataError, UsageError) as error:
+            raise type(error)(f"{first} is no array file, and as a table: {error}") from error
+
+
+def _one_or_tuple(keys: list[Any]) -> Any:
+    return keys[0] if len(keys) == 1 else tuple(keys) or None
+
+
+def takes_target(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the fields of a Target in place of the command's first parameter."""
+    shared = inspect.signature(Target).parameters
+    _, *own = inspect.signature(command).parameters.values()
+
+    @functools.wraps(command)
+    def gather(**given: Any) -> None:
+        command(Target(**{name: given.pop(name) for name in shared}), **given)
+
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for each in (*own, *shared.values())]
+    gather.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    gather.__annotations__ = {each.name: each.annotation for each in parameters}
+    return gather
+
+
+@contextmanager
+def private_feed(
+    pipeline: "Pipeline | str", workers: int | None, memory: str | None, timeout: float
+) -> Iterator["Feed"]:
+    from shmfeed import launch
+    from shmfeed.client.feed import Feed
+    from shmfeed.protocol import View
+
+    # What the user's code prints goes to stderr, so that it cannot get into our output.
+    server, connection = launch.spawn(
+        launch.configure(pipeline, workers, memory, None, timeout), owned=True, stdout=2
+    )
+    with server, closing(connection):
+        yield Feed(connection, View(), connection.close)
