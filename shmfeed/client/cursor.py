@@ -102,7 +102,9 @@ class Cursor:
             if self.at_end():
                 return self._turn()
             if not self._left and self._parcel and self._parcel.failure:
-                raise self._parcel.failure.error()
+                error = self._parcel.failure.error()
+                error.add_note(f"This was step {self.step} of epoch {self.epoch}.")
+                raise error
         batch = next(self._batches)
         self._left -= 1
         self.step += 1

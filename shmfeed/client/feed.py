@@ -7,6 +7,8 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -22,6 +24,15 @@ from shmfeed.errors import DataError, ServerError, UnknownLengthError, UsageErro
 from shmfeed.protocol import Stats, View
 
 
+@dataclass
+class Pass:
+    start: Position
+    #: Whether it starts where the one before did, which was a peek.
+    again: bool = False
+    taken: int = 0
+    complete: bool = False
+
+
 class Feed:
     """Batches from a server. Each is the receiver's own: it is writable, and never changes while it is held."""
 
@@ -31,10 +42,9 @@ class Feed:
         self._record, self._lock = Record(), threading.Lock()
         self._parked: Cursor | None = None
         self._steps: dict[int, int] = {}
-        #: After the last batch handed out, and where the next pass starts if it is not that.
+        #: After the last batch handed out.
         self.position = Position(0)
-        self._next_pass: Position | None = None
-        self._after_peek = False
+        self._pass: Pass | None = None
         #: Where the next `fit` goes on from, if later than its `initial_epoch`.
         self.trained = Position(0)
         #: Whether that was loaded, and not reached by training. And the `fit` that is under way, if any.
@@ -133,7 +143,7 @@ class Feed:
             raise
         finally:
             # Its read-ahead serves the next pass, if that starts where this one stopped.
-            if cursor and not self._connection.closed:
+            if cursor and cursor.close.alive and not self._connection.closed:
                 self._parked = cursor
         return end
 
@@ -143,30 +153,34 @@ class Feed:
 
     def passes(self, *, plain: bool) -> Iterator[Any]:
         with self._lock:
-            start = self._begin_pass()
-        yield from self.read(start, plain=plain, track=True)
+            this = self._pass = self._next_pass()
+            self.position = this.start
+        with closing(self.read(this.start, plain=plain, track=True)) as batches:
+            for batch in batches:
+                this.taken += 1
+                this.complete = self.position.epoch > this.start.epoch and this.taken > 1
+                yield batch
+                del batch
+        this.complete = True
 
     @property
     def is_resuming(self) -> bool:
         """Whether the next pass starts in mid-epoch."""
-        return self._next_pass is None and self.position != Position(self.position.epoch)
+        return self._pass is None and self.position != Position(self.position.epoch)
 
-    def _begin_pass(self) -> Position:
+    def _next_pass(self) -> Pass:
         """Where a pass starts follows from how far the one before it got."""
-        before, now = self._next_pass, self.position
-        if before is not None and now.epoch == before.epoch:
-            several = self._view.world_size > 1
-            if self._after_peek and several:
-                raise UsageError(
-                    "Two passes in a row were left unfinished, so ranks could fall out of step, or never get past "
-                    "this epoch. Choose the epoch yourself: for batch in feed.epoch(e)."
-                )
-            self._after_peek = several or (now.step - before.step <= 1 and not self._after_peek)
-            now = before if self._after_peek else Position(now.epoch + 1)
-        else:
-            self._after_peek = False
-        self._next_pass = self.position = now
-        return now
+        before, several = self._pass, self._view.world_size > 1
+        if before is None:
+            return Pass(self.position)
+        if not before.complete and several and before.again:
+            raise UsageError(
+                "Two passes in a row were left unfinished, so ranks could fall out of step, or never get "
+                "past this epoch. Choose the epoch yourself: for batch in feed.epoch(e)."
+            )
+        if not before.complete and (several or (before.taken <= 1 and not before.again)):
+            return Pass(before.start, again=True)
+        return Pass(Position(before.start.epoch + 1))
 
     def epoch(self, epoch: int, start: int = 0) -> Iterator[Any]:
         """Epoch `epoch` from this rank's step `start`. It leaves the feed's own position alone."""
@@ -214,7 +228,7 @@ class Feed:
 
     def go_to(self, at: Position, *, loaded: bool) -> None:
         self.position, self.trained, self.loaded = at, at, loaded
-        self._next_pass, self._after_peek = None, False
+        self._pass = None
 
     def _next_digest(self, epoch: int, position: int) -> str | None:
         if not self.info.hooked or not position:

@@ -14,6 +14,7 @@ import keras
 import msgspec
 
 from shmfeed.client import keras_frames
+from shmfeed.client.cursor import Position
 from shmfeed.client.feed import Feed
 from shmfeed.client.keras_adapter import Reader
 from shmfeed.errors import UsageError
@@ -23,6 +24,8 @@ MAX_ANCHORS = 64
 
 
 class Anchor(msgspec.Struct):
+    #: Keras's number for the epoch.
+    epoch: int
     iterations: int
     state: dict[str, Any]
 
@@ -51,13 +54,14 @@ class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
         optimizer = self.model.optimizer
         # `iterations` counts updates, which are fewer than batches where gradients accumulate.
         self._iterations, self._anchored = int(keras.ops.convert_to_numpy(optimizer._iterations)), False
+        self._epoch = epoch
         if self._saved is None:
             call = keras_frames.calling()
             others = call.callbacks.callbacks if call else ()
             self._with_backup = any(isinstance(other, keras.callbacks.BackupAndRestore) for other in others)
-            self._saved = self._restore()
+            self._saved = self._restore(epoch)
 
-    def _restore(self) -> Checkpoint:
+    def _restore(self, epoch: int) -> Checkpoint:
         fresh = Checkpoint(VERSION, [], 0)
         # A feed that has trained in this process, and was not interrupted, knows its place.
         if not self._path.exists() or (
@@ -87,7 +91,13 @@ class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
         if steps and not self._feed.info.known_length:
             with closing(reader):
                 reader.get(steps)
-        self._feed.go_to(reader.locate(steps), loaded=True)
+        # Where Keras repeats the epoch in which the weights were saved, it gets the rest of that, even if nothing.
+        repeated = self._with_backup and saved.anchors[-1].epoch == epoch and self._feed.info.known_length
+        at = reader.locate(steps)
+        if repeated and steps and at == Position(at.epoch):
+            last = reader.locate(steps - 1)
+            at = last._replace(step=last.step + 1)
+        self._feed.go_to(at, loaded=True)
         return saved
 
     def on_train_batch_begin(self, batch: int, logs: object = None) -> None:
@@ -101,7 +111,7 @@ class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
             earlier = [anchor for anchor in self._saved.anchors if anchor.iterations < self._iterations]
             self._saved.anchors = [
                 *earlier[-MAX_ANCHORS:],
-                Anchor(self._iterations, self._feed.save(self._feed.fitting.position(0))),
+                Anchor(self._epoch, self._iterations, self._feed.save(self._feed.fitting.position(0))),
             ]
             self._write(0, durable=True)
 

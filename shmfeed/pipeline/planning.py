@@ -65,13 +65,15 @@ def try_out(maker: Maker, *, whole_batch: bool = True) -> Trial:
 def second_digest(maker: Maker, items: Items, index: int) -> tuple[int, int]:
     """The digests of item 0, and then of item `index`, fetched with the same seeds."""
     digests = []
-    for row in (0, index):
+    for row in (0, 0, index):
         try:
+            # The first call may make a generator that the others need seeded.
+            maker.guard.find_generators()
             value = maker.batcher.load(items, 0, 0, row)
             digests.append(collate.to_arrays(value, maker.pipeline.pad).digest())
         except (Unlocated, Unusable):
             return 0, 0
-    return digests[0], digests[1]
+    return digests[1], digests[2]
 
 
 def make_plan(maker: Maker, trial: Trial) -> Plan:

@@ -4,12 +4,13 @@ Large arrays are written once and mapped, not read. Open HDF5 objects and memmap
 """
 
 import io
+import marshal
 import mmap
 import os
 import pickle
 import struct
 import sys
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, BinaryIO
 
 import cloudpickle
@@ -27,6 +28,9 @@ MAX_SEARCH_DEPTH = 12
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         h5py, torch = sys.modules.get("h5py"), sys.modules.get("torch")
+        if type(obj) is CodeType:
+            # cloudpickle would drop the file name, which tracebacks need. Version 2 gives the same bytes every time.
+            return marshal.loads, (marshal.dumps(obj, 2),)
         if isinstance(obj, np.ndarray) and (place := memmap.place_of(obj)):
             return memmap.Place.open, (place,)
         if h5py and isinstance(obj, h5py.HLObject):
