@@ -1,0 +1,1 @@
+"""Races shmfeed against other loaders. Run `python -m benchmarks --help`."""
