@@ -12,7 +12,7 @@ import typer
 from shmfeed import nest
 from shmfeed.cli import text, verdict
 from shmfeed.cli.target import Memory, Target, Timeout, private_feed, takes_target
-from shmfeed.errors import BudgetError, DataError, UsageError
+from shmfeed.errors import BudgetError, UsageError
 
 if TYPE_CHECKING:
     from shmfeed.client.feed import Feed
@@ -37,8 +37,8 @@ def command(
 ) -> None:
     """Measure a pipeline with no model, and say what the bottleneck is.
 
-    Data files are shuffled unless --no-shuffle is given. A later run may find in the page cache what an earlier
-    one read from disk.
+    Data files are shuffled unless --no-shuffle is given. A later run may find in the page cache what an
+    earlier one read from disk.
     """
     counts, pipeline = _counts(workers), target.pipeline()
     runs: list[dict[str, Any]] = []
@@ -77,14 +77,8 @@ def _counts(listed: str | None) -> list[int]:
 def _row_counts(feed: "Feed") -> Iterator[int]:
     """Of each batch, epoch after epoch."""
     for epoch in count():
-        leaves = None
         for batch in feed.epoch(epoch):
-            leaves = nest.flatten(batch)[1]
-            yield next((len(leaf) for leaf in leaves if leaf.ndim), 1)
-        if leaves is None:
-            raise DataError(
-                f"Epoch {epoch} has no batches, so there is nothing to measure. Check the source."
-            )
+            yield next((len(leaf) for leaf in nest.flatten(batch)[1] if leaf.ndim), 1)
 
 
 def _take_for(seconds: float, row_counts: Iterator[int]) -> tuple[int, int, float]:

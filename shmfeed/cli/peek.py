@@ -8,7 +8,7 @@ import typer
 from shmfeed import nest
 from shmfeed.cli import text
 from shmfeed.cli.target import Memory, Target, Timeout, private_feed, takes_target
-from shmfeed.errors import DataError, UsageError, import_extra, printable
+from shmfeed.errors import UsageError, import_extra, printable
 
 MAX_TILES = 64
 GAP = 2
@@ -32,8 +32,7 @@ def command(
     Data files are shuffled unless --no-shuffle is given.
     """
     with private_feed(target.pipeline(), None, memory, timeout) as feed:
-        if (batch := next(iter(feed), None)) is None:
-            raise DataError("The pipeline gives no batches. Check its source.")
+        batch = next(iter(feed))
         known = feed.info.known_length and not feed.info.counts
         steps = f"{len(feed):,}" if known else "an unknown number of"
         structure, leaves = nest.flatten(nest.map_leaves(lambda leaf: leaf.copy(), batch))
@@ -69,7 +68,7 @@ def _values(leaf: Any) -> str:
 
 
 def _as_images(leaf: Any) -> Any:
-    """Its first rows as (rows, height, width, 3) uint8, or None. Other types are stretched over their range."""
+    """Its first rows as (rows, height, width, 3) uint8, or None. Other types are stretched to that."""
     import numpy as np
 
     if leaf.dtype.kind not in "biuf" or leaf.ndim not in (3, 4) or not leaf.size:

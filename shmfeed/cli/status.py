@@ -105,6 +105,7 @@ def _describe(report: dict[str, Any]) -> str:
         return "unknown" if report[key] is None else text.size(report[key])
 
     shares = ", ".join(f"{cause} {share:.0%}" for cause, share in report["worker_shares"].items())
+    made, served = (text.rate(report[f"batches_{which}_per_second"]) for which in ("made", "served"))
     summary = [
         ("server", f"{report['name']}, pid {report['pid']}, up {report['uptime_seconds']:,.0f} s"),
         ("memory", f"{size('memory_bytes')} of {size('budget_bytes')}"),
@@ -112,10 +113,10 @@ def _describe(report: dict[str, Any]) -> str:
             "ring",
             f"{size('arena_used_bytes')} of {size('arena_bytes')}, {report['batches_ready']} batches ready",
         ),
-        ("made", f"{text.rate(report['batches_made_per_second'])} batches/s"),
+        ("made", f"{made} batches/s"),
         (
             "served",
-            f"{text.rate(report['batches_served_per_second'])} batches/s, {size('bytes_served_per_second')}/s",
+            f"{served} batches/s, {size('bytes_served_per_second')}/s",
         ),
         ("workers", f"{len(report['worker_pids'])}: {shares}"),
         ("faults", f"{report['skipped']} samples skipped, {report['workers_replaced']} workers replaced"),

@@ -4,7 +4,7 @@ import os
 import signal
 import socket
 import struct
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from typing import Annotated
 
 import typer
@@ -24,12 +24,11 @@ def command(
     Its clients get an error at their next wait for a batch.
     """
     with runtime.Folder() as folder:
-        sock = folder.dial(name)
-        if sock and (pid := peer_pid(sock)):
-            with sock:
+        with folder.dial(name) or nullcontext() as sock:
+            if sock and (pid := peer_pid(sock)):
                 _signal(sock, pid, timeout)
-        else:
-            _ask(name, timeout)
+            else:
+                _ask(name, timeout)
         folder.remove(f"{name}.log")
     print(f"Stopped {name}.")
 

@@ -1,4 +1,4 @@
-"""What `serve`, `peek` and `bench` work on: a pipeline named by `module:attribute`, or data files and flags."""
+"""What `serve`, `peek` and `bench` work on: `module:attribute`, or data files and flags."""
 
 import functools
 import inspect

@@ -1,7 +1,7 @@
 """What limits a feed, from two readings of its statistics.
 
-If no client waits for batches, the model does. Otherwise it is whatever the workers spend most time on, unless
-they are idle too, which leaves the way between them.
+If no client waits for batches, the model does. Otherwise it is whatever the workers spend most time on,
+unless they are idle too, which leaves the way between them.
 """
 
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 # Taking a batch that is ready is timed as a wait too, so the share is never quite 0.
 STARVED_SHARE = 0.1
 # No model takes a step this quickly. Such a client spends its time on receiving.
-LEAST_STEP_SECONDS = 100e-6
+LEAST_STEP_SECONDS = 300e-6
 # In workers. One generator can keep only one busy, however many there are.
 LEAST_BUSY = 0.4
 SPARE_WORKERS_SHARE = 0.6
@@ -21,12 +21,12 @@ CAUSES = {
     "disk": (
         "the disk",
         "waiting for storage",
-        "Copy the data to a local SSD, or leave more RAM for the page cache. On network storage, add workers.",
+        "Copy the data to a local SSD, or leave RAM for the page cache. On network storage, add workers.",
     ),
     "decoding": (
         "decoding",
         "decompressing or decoding",
-        "Add workers if cores are free. Or decode once: `shmfeed repack` for arrays, smaller files for images.",
+        "Add workers if cores are free. Or run `shmfeed repack` on arrays, and store images smaller.",
     ),
     "user": (
         "your code",
@@ -102,10 +102,10 @@ def judge(before: "Stats", after: "Stats", *, has_model: bool = True) -> Verdict
     if slow := not paces or not any(spent.values()):
         spent = worker_seconds(None, after)
     total, workers = sum(spent.values()), len(after.worker_pids)
-    if not total or (not slow and total / seconds < LEAST_BUSY):
+    if waiting < STARVED_SHARE or not total or (not slow and total / seconds < LEAST_BUSY):
         return Verdict(
             "transport",
-            "The bottleneck is the transport: the workers are mostly idle, and the time goes on handing batches over.",
+            "The bottleneck is the transport: the workers keep up, and the time goes on hand-overs.",
             CAUSES["transport"][2],
         )
     cause = max(spent, key=spent.__getitem__)

@@ -1,0 +1,159 @@
+"""`feed.torch()`. The "meta" device stands in for an accelerator."""
+
+import gc
+import threading
+from itertools import islice
+
+import numpy as np
+import psutil
+import pytest
+
+import shmfeed
+
+torch = pytest.importorskip("torch")
+
+
+def start(source, batch_size=4, **options):
+    return shmfeed.start(shmfeed.Pipeline(source, batch_size, **{"shuffle": True, **options}), workers=2)
+
+
+@pytest.fixture(params=[None, "meta"])
+def device(request, monkeypatch):
+    """A meta tensor has no values, so a copy to that device is made a real copy here."""
+    to = torch.Tensor.to
+    monkeypatch.setattr(
+        torch.Tensor,
+        "to",
+        lambda self, *a, **k: self.clone() if a == (torch.device("meta"),) else to(self, *a, **k),
+    )
+    return request.param
+
+
+def values(batches):
+    return [batch.tolist() for batch in batches]
+
+
+def test_tensors_lie_in_the_arena_and_never_change_while_held():
+    rows = np.arange(64, dtype="f4")[:, None].repeat(1 << 14, 1)
+    with start(rows) as feed:
+        held = next(iter(feed.torch()))
+        before = held.clone()
+        spans = [m.addr.split("-") for m in psutil.Process().memory_maps(False) if "arena" in m.path]
+        assert any(int(low, 16) <= held.data_ptr() < int(high, 16) for low, high in spans)
+        for _ in range(3):
+            assert sorted(row[0].item() for batch in feed.torch() for row in batch) == list(range(64))
+    assert torch.equal(held, before)
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_structure_and_types_are_kept_and_text_becomes_a_list(device):
+    def fields(x):
+        record = np.zeros(len(x), [("a", "u1"), ("b", "f8")])
+        return {"x": x.astype(">f4"), "text": x.astype(str), "when": x.astype("M8[s]"), "record": record}, 7
+
+    with start(np.arange(6), shuffle=False, map_batch=fields) as feed:
+        loader = feed.torch(device)
+        _, (last, seven) = loader
+        assert len(loader) == 2 and last["text"] == ["4", "5"]
+    tensors = last["x"], last["when"], last["record"]["b"], seven
+    assert [t.dtype for t in tensors] == [torch.float32, torch.int64, torch.float64, torch.int64]
+    assert [t.shape for t in tensors] == [(2,), (2,), (2,), ()]
+    assert {t.device.type for t in tensors} == {device}
+
+
+def test_a_wrong_device_or_type_is_a_usage_error():
+    with start(np.ones(4, np.clongdouble)) as feed:
+        with pytest.raises(shmfeed.UsageError, match="no torch device"):
+            feed.torch("gpu")
+        with pytest.raises(shmfeed.UsageError, match="map_batch"):
+            list(feed.torch())
+
+
+def test_the_position_is_that_of_the_last_batch_handed_out(device):
+    with start(np.arange(22)) as plain, start(np.arange(22)) as feed:
+        loader = feed.torch(device)
+        for _ in range(2):
+            for tensor, array in zip(loader, plain, strict=True):
+                assert tensor.tolist() == array.tolist() and loader.state_dict() == plain.state_dict()
+        assert values(islice(loader, 3)) == values(feed.epoch(2))[:3]
+        saved = loader.state_dict()
+        assert values(loader) == values(feed.epoch(3))
+        loader.load_state_dict(saved)
+        assert values(loader) == values(feed.epoch(2, start=3))
+
+
+@pytest.mark.parametrize("generated", [False, True])
+def test_a_lone_peek_moves_nothing(device, generated):
+    source = shmfeed.generator(lambda: (shmfeed.rng().random(4) for _ in range(5)))
+    with start(source, None, shuffle=False) if generated else start(np.arange(20)) as feed:
+        loader = feed.torch(device)
+        first = next(iter(loader))
+        passes = values(loader), values(loader)
+        assert loader and first.tolist() == passes[0][0] != passes[1][0]
+        assert passes == (values(feed.epoch(0)), values(feed.epoch(1)))
+
+
+def test_an_error_comes_after_the_good_batches_before_it(device):
+    with start(np.arange(20), shuffle=False, map_batch=lambda x: x if x[0] != 12 else 1 / 0) as feed:
+        batches = iter(feed.torch(device))
+        assert values(islice(batches, 3))[-1] == [8, 9, 10, 11]
+        with pytest.raises(shmfeed.UserCodeError, match="ZeroDivisionError"):
+            next(batches)
+        assert feed.state_dict()["position"] == 12
+
+
+def test_the_next_batch_is_copied_during_a_step_and_keeps_its_region_until_then(monkeypatch):
+    copying, go_on = threading.Event(), threading.Event()
+
+    def slow_copy(tensor, _):
+        if tensor[0, 0] == 8:
+            copying.set()
+            go_on.wait(60)
+        return tensor.clone()
+
+    monkeypatch.setattr(torch.Tensor, "to", slow_copy)
+    rows = np.arange(64, dtype="f4")[:, None].repeat(1 << 16, 1)
+    with start(rows, shuffle=False) as feed:
+        batches = iter(feed.torch("meta"))
+        next(batches), next(batches)
+        assert copying.wait(60)
+        # These would take over the region, if it had been given back.
+        gc.collect()
+        for epoch in range(1, 4):
+            assert sum(map(len, feed.epoch(epoch, start=3))) == 52
+        go_on.set()
+        np.testing.assert_array_equal(next(batches), rows[8:12])
+        batches.close()
+    assert not any(thread.name.startswith("shmfeed-copy") for thread in threading.enumerate())
+
+
+def test_lightning_trains_on_every_row_once_an_epoch_and_resumes(tmp_path):
+    lightning = pytest.importorskip("lightning")
+    seen, validated = [], []
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(()))
+
+        def training_step(self, batch):
+            seen.append(batch["id"].tolist())
+            return (self.weight * batch["id"]).mean()
+
+        def validation_step(self, batch):
+            validated.extend(batch.tolist())
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def fit(checkpoint=None, **limits):
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=8)
+        trainer = lightning.Trainer(accelerator="cpu", logger=False, callbacks=saver, **limits)
+        with start({"id": np.arange(22)}) as feed, start(np.arange(10), shuffle=False) as val:
+            trainer.fit(Model(), feed.torch(), val.torch(), ckpt_path=checkpoint)
+            return [batch["id"].tolist() for epoch in range(3) for batch in feed.epoch(epoch)]
+
+    expected = fit(max_steps=8)
+    assert seen == expected[:8]
+    fit(tmp_path / "step=8.ckpt", max_epochs=3)
+    assert seen == expected and validated[-10:] == list(range(10))

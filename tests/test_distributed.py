@@ -1,0 +1,178 @@
+"""Real distributed training, on loopback and logical CPU devices.
+
+Each model has one weight for each row, which only that row's gradient moves. The weights then say how often
+each row was trained on, after all that the framework did to divide the batches and to join the gradients.
+"""
+
+import json
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+from commands import DEPLOY, script, with_tools
+
+ROWS, EPOCHS = 53, 2
+
+
+def needs(module):
+    return pytest.mark.skipif(not find_spec(module), reason=f"{module} is not installed")
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
+        ]
+
+
+def run_together(folder, *launches):
+    """Each launch is a command, and its own variables."""
+    with ExitStack() as stack:
+        processes = []
+        for command, variables in launches:
+            environment = with_tools(TF_CPP_MIN_LOG_LEVEL="2", CUDA_VISIBLE_DEVICES="", **variables)
+            process = subprocess.Popen(list(map(str, command)), env=environment, cwd=folder)
+            processes.append(stack.enter_context(process))
+            stack.callback(process.terminate)
+        assert [process.wait(200) for process in processes] == [0] * len(processes)
+
+
+def assert_each_row_once_an_epoch(path):
+    counts = np.load(path)
+    np.testing.assert_allclose(counts, np.arange(1, EPOCHS + 1)[:, None].repeat(ROWS, 1), atol=1e-4)
+
+
+DDP = f"""
+import torch
+import torch.distributed as dist
+
+dist.init_process_group("gloo")
+table = torch.nn.Embedding.from_pretrained(torch.zeros({ROWS}, 1), freeze=False)
+model = torch.nn.parallel.DistributedDataParallel(table)
+# DDP averages the ranks' gradients.
+optimizer, counts = torch.optim.SGD(model.parameters(), dist.get_world_size()), []
+with shmfeed.connect(os.environ["SHMFEED_NAME"], rank="auto") as feed:
+    for epoch in range({EPOCHS}):
+        for ids in feed.torch():
+            optimizer.zero_grad()
+            (-model(ids).sum()).backward()
+            optimizer.step()
+        counts.append(table.weight.detach().numpy()[:, 0].copy())
+    np.savez(f"rank{{dist.get_rank()}}", server=feed.stats().pid)
+np.save(f"counts{{dist.get_rank()}}", counts)
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+@needs("torch")
+def test_torchrun_on_two_nodes_with_a_server_each(tmp_path):
+    script(tmp_path / "data.py", f"train = shmfeed.Pipeline(np.arange({ROWS}), 4, shuffle=True)")
+    script(tmp_path / "train.py", DDP)
+    command = [
+        DEPLOY / "torchrun.sh",
+        "data:train",
+        "--workers",
+        1,
+        "--",
+        "--nnodes",
+        2,
+        "--nproc-per-node",
+        2,
+    ]
+    command += ["--master-addr", "127.0.0.1", "--master-port", *free_ports(1)]
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    run_together(tmp_path, *(([*command, "--node-rank", node, "train.py"], variables) for node in range(2)))
+    servers = [int(np.load(tmp_path / f"rank{rank}.npz")["server"]) for rank in range(4)]
+    assert servers[0] == servers[1] != servers[2] == servers[3]
+    for rank in range(4):
+        assert_each_row_once_an_epoch(tmp_path / f"counts{rank}.npy")
+
+
+FIT = f"""
+with scope:
+    model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding({ROWS}, 1, "zeros")])
+    loss = keras.losses.MeanAbsoluteError(reduction="sum")
+    model.compile(keras.optimizers.SGD(1.0), loss)
+counts = []
+note = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: counts.append(model.get_weights()[0][:, 0]))
+rows = np.arange({ROWS}, dtype="i4"), np.full(({ROWS}, 1), 100, "f4")
+with shmfeed.start(shmfeed.Pipeline(rows, 8, shuffle=True), workers=1) as feed:
+    for adapter in sys.argv[1:]:
+        model.set_weights([np.zeros(({ROWS}, 1))])
+        model.fit(getattr(feed, adapter)(), epochs={EPOCHS}, callbacks=[note], verbose=0)
+        np.save(adapter, counts[-{EPOCHS}:])
+"""
+MIRRORED = """
+import keras
+import tensorflow as tf
+
+cpu = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+scope = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope()
+"""
+DATA_PARALLEL = """
+from contextlib import nullcontext
+
+import keras
+
+assert len(keras.distribution.list_devices()) == 2
+scope = nullcontext()
+keras.distribution.set_distribution(keras.distribution.DataParallel())
+"""
+
+
+@needs("tensorflow")
+def test_fit_under_mirrored_strategy(tmp_path):
+    command = [sys.executable, script(tmp_path / "train.py", MIRRORED + FIT), "keras", "tf_dataset"]
+    run_together(tmp_path, (command, {"KERAS_BACKEND": "tensorflow"}))
+    assert_each_row_once_an_epoch(tmp_path / "keras.npy")
+    assert_each_row_once_an_epoch(tmp_path / "tf_dataset.npy")
+
+
+@needs("jax")
+def test_fit_under_data_parallel_on_jax(tmp_path):
+    command = [sys.executable, script(tmp_path / "train.py", DATA_PARALLEL + FIT), "keras"]
+    run_together(tmp_path, (command, {"KERAS_BACKEND": "jax", "JAX_NUM_CPU_DEVICES": "2"}))
+    assert_each_row_once_an_epoch(tmp_path / "keras.npy")
+
+
+MULTI_WORKER = f"""
+import tensorflow as tf
+
+strategy = tf.distribute.MultiWorkerMirroredStrategy()
+with strategy.scope():
+    weights = tf.Variable(tf.zeros({ROWS}))
+
+@tf.function(reduce_retracing=True)
+def step(ids):
+    def gradient(ids):
+        with tf.GradientTape() as tape:
+            loss = -tf.reduce_sum(tf.one_hot(ids, {ROWS}) * weights)
+        return tape.gradient(loss, weights)
+
+    weights.assign_sub(strategy.reduce("SUM", strategy.run(gradient, (ids,)), axis=None))
+
+counts = []
+with shmfeed.start(shmfeed.Pipeline(np.arange({ROWS}), 4, shuffle=True), workers=1, rank="auto") as feed:
+    dataset = strategy.distribute_datasets_from_function(lambda _: feed.tf_dataset())
+    for epoch in range({EPOCHS}):
+        for ids in dataset:
+            step(ids)
+        counts.append(weights.numpy())
+np.save(f"counts{{strategy.cluster_resolver.task_id}}", counts)
+"""
+
+
+@needs("tensorflow")
+def test_a_custom_loop_under_multi_worker_mirrored_strategy(tmp_path):
+    command = [sys.executable, script(tmp_path / "train.py", MULTI_WORKER)]
+    cluster = {"worker": [f"127.0.0.1:{port}" for port in free_ports(2)]}
+    configs = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}}) for i in range(2)]
+    run_together(tmp_path, *((command, {"TF_CONFIG": config}) for config in configs))
+    for worker in range(2):
+        assert_each_row_once_an_epoch(tmp_path / f"counts{worker}.npy")
