@@ -152,6 +152,8 @@ class Feed:
         return self.passes(plain=True)
 
     def passes(self, *, plain: bool) -> Iterator[Any]:
+        if self.is_resuming:
+            self.position = self._past_end(self.position)
         with self._lock:
             this = self._pass = self._next_pass()
             self.position = this.start
@@ -219,12 +221,15 @@ class Feed:
             )
         steps, base = divmod(loaded.position, self.info.unit * self._view.world_size)
         at = Position(loaded.epoch, 0, loaded.position) if base else Position(loaded.epoch, steps)
-        if loaded.position and self.info.counts:
-            # The end of such an epoch is learnt only after its last batch, which is when this may have been saved.
-            cursor = self._cursor(at, False)
-            at = Position(at.epoch + 1) if cursor.at_end() else at
-            self._parked = cursor
-        self.go_to(at, loaded=True)
+        self.go_to(self._past_end(at), loaded=True)
+
+    def _past_end(self, at: Position) -> Position:
+        """The next epoch, where `at` is after the last batch of one whose end is learnt only by reaching it."""
+        if not self.info.counts or at == Position(at.epoch):
+            return at
+        cursor = self._cursor(at, False)
+        at, self._parked = Position(at.epoch + 1) if cursor.at_end() else at, cursor
+        return at
 
     def go_to(self, at: Position, *, loaded: bool) -> None:
         self.position, self.trained, self.loaded = at, at, loaded

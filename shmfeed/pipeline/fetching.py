@@ -15,6 +15,7 @@ from shmfeed.pipeline.reading import Reading
 from shmfeed.pipeline.work import Held, Phase, Stage, Task, derive
 from shmfeed.protocol import Failure
 from shmfeed.ring import layout
+from shmfeed.ring.space import ALIGNMENT
 from shmfeed.sources.array import AnyArray, Indices
 from shmfeed.sources.stored import SourceChangedError
 
@@ -106,7 +107,9 @@ class Blocks(Direct):
         self.block_bytes = 0
         for index in reading.blocked:
             self._starts[index] = self.block_bytes
-            self.block_bytes += (most + 1) * self.rows.columns[index].row_bytes
+            size = self.rows.columns[index].row_bytes
+            # Blocks are all of one size, from offset 0 on, so a lone column may need no room to find its place.
+            self.block_bytes += (most + (len(reading.blocked) > 1 or most * size % ALIGNMENT > 0)) * size
 
     def _first_row(self, index: int, offset: Any) -> Any:
         return -(-(offset + self._starts[index]) // self.rows.columns[index].row_bytes)

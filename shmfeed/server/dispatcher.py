@@ -230,38 +230,30 @@ class Dispatcher:
         yield from ((block, None, False) for block in stream.upcoming() if block.startable)
 
     def _start_one(self, stream: Stream) -> bool:
-        full: set[object] = set()
+        hooked, full = self.commons.plan.info.hooked, set[object]()
         unserved: dict[Job, int] = {}
         for job, entry, urgent in self._candidates(stream):
+            slot = self._worker_for(job)
             # Nothing may take the room that an earlier job of the same stream is waiting for.
-            if job.store in full:
+            if job.store in full or (slot is None and not hooked):
                 continue
-            if (slot := self._worker_for(job)) is None:
-                unserved[job] = self._version(job)
-                continue
-            if entry and (
-                failure := next(
-                    (block.done.failure for block in entry.needs if block.done and not block.done.count), None
-                )
-            ):
+            if entry and (failed := [block.done for block in entry.needs if block.done and not block.done.count]):
                 if not job.running:
-                    self._finish(job, Done(failure=failure))
+                    self._finish(job, Done(failure=failed[0].failure))
                     self._failed = True
                 return False
-            within = (
-                self._place_batch(stream, job, entry, urgent)
-                if entry
-                else self._place_block(stream, job, urgent)
-            )
-            if within is not None:
+            within = self._place_batch(stream, entry, urgent) if entry else self._place_block(stream, job, urgent)
+            if self._failed:
+                return False
+            if within is None:
+                full.add(job.store)
+            elif slot is None:
+                # It has its region first, so that no worker is replaced for a job that then cannot start.
+                unserved[job] = len(job.parts.waiting) or 1 if job.parts else 1
+            else:
                 self._assign(slot, job, entry, within)
                 return True
-            if stream.stopped and stream.timeline is None and self._failed:
-                return False
-            full.add(job.store)
-        if self.commons.plan.info.hooked:
-            divided = stream.crowded and self.commons.plan.divisible
-            self._unserved += [*unserved.values()] * (len(self.versions) if divided else 1)
+        self._unserved += [self._version(job) for job, workers in unserved.items() for _ in range(workers)]
         return False
 
     def _version(self, job: Job) -> int:
@@ -279,16 +271,20 @@ class Dispatcher:
             return max(self.idle)
         return self.idle[-1]
 
-    def _place_batch(self, stream: Stream, job: Job, entry: Entry, urgent: bool) -> int | None:
+    def _place_batch(self, stream: Stream, entry: Entry, urgent: bool) -> int | None:
         """Give the job a region. Returns how far into the store it may lie, or None if there is no room."""
+        job = entry.job
+        assert job is not None
         commons, store, largest = self.commons, job.store, self.commons.budget.largest_batch
         reserve = stream.may_fill_reserve or (urgent and (stream.waiting or not commons.shared))
         within = store.space.size if reserve else 2 * largest
-        if job.parts:
+        if not job.parts:
+            job.work = entry.cut
+        if job.offset is not None:
             return within
-        job.work, parts = entry.cut, self._divide(stream, entry.cut)
+        parts = self._divide(stream, entry.cut)
         size = min(max(job.size, commons.batch.size * entry.cut.count, parts.size if parts else 0), largest)
-        victims = self._later_results(entry) if urgent and reserve and not self._is_running(stream) else []
+        victims = self._later_results() if urgent and stream.waiting and not self._is_running(stream) else []
         while not store.place(job, size, within):
             if not victims:
                 stream.starved |= urgent
@@ -306,14 +302,11 @@ class Dispatcher:
         parts = Parts(cut.size, count, commons.row.size) if count > 1 else None
         return parts if parts and parts.size <= commons.budget.largest_batch else None
 
-    def _later_results(self, entry: Entry) -> list[Job]:
-        jobs = {
-            later.job: None
-            for stream in self.streams
-            for later in stream.queue
-            if later.job and later.job is not entry.job
-        }
-        return [job for job in jobs if job.offset is not None and not (job.running or job.pins)]
+    def _later_results(self) -> list[Job]:
+        """The results that hold a region, and that no client is waiting for."""
+        awaited = {stream.queue[0].job for stream in self.streams if stream.waiting and stream.queue}
+        jobs = {entry.job: None for stream in self.streams for entry in stream.queue if entry.job}
+        return [job for job in jobs if job.offset is not None and not (job.running or job.pins or job in awaited)]
 
     def _is_running(self, stream: Stream) -> bool:
         return any(entry.job.running for entry in stream.queue if entry.job)
@@ -324,7 +317,7 @@ class Dispatcher:
         size = min(job.size or size, store.space.size)
         # What a generator has yielded is costly to make again, so it is never read far enough ahead to be evicted.
         within = store.space.size // (2 if isinstance(job.work, Pull) and not urgent else 1)
-        if store.place(job, size, within) or (urgent and self._take_blocks(stream, job, size)):
+        if job.offset is not None or store.place(job, size, within) or (urgent and self._take_blocks(stream, job, size)):
             return within
         return None
 
@@ -343,7 +336,7 @@ class Dispatcher:
                 *(block for jobs in stream.timeline.jobs.values() for block in jobs),
             }
         victims = [
-            other for other in store.jobs.values() if other.done and not other.pins and other not in needed
+            other for other in store.jobs.values() if other.offset is not None and not (other.pins or other.running) and other not in needed
         ]
         while victims:
             store.vacate(victims.pop())

@@ -53,6 +53,8 @@ def draw(length: int, fraction: float, seed: int) -> AnyArray:
     """A random mask with that fraction of its entries set."""
     if not isinstance(fraction, float | np.floating) or not 0 < fraction < 1:
         raise UsageError(f"split takes the fraction to hold out, between 0 and 1, but got {fraction!r}.")
+    if not isinstance(seed, int | np.integer) or seed < 0:
+        raise UsageError(f"seed must be a whole number of at least 0, but is {seed!r}.")
     if length < 2:
         raise SelectionError("A source of one row cannot be split: one side would be empty.")
     mask = np.zeros(length, bool)
@@ -66,11 +68,15 @@ def to_offsets(length: int | Sequence[int], rows: int) -> Indices:
     """The rows of a sliding sample, counted from the first that it spans."""
     given = np.asarray(length)
     if given.dtype.kind not in "iu" or given.ndim > 1 or not given.size or (given.ndim == 0 and given < 1):
-        raise UsageError(f"sliding takes a length of at least 1, or a list of row offsets, not {length!r:.60}.")
+        raise UsageError(
+            f"sliding takes a length of at least 1, or a list of row offsets, not {length!r:.60}."
+        )
     if given.ndim:
         return given.astype(np.int64) - min(int(given.min()), 0)
     if given > rows:
-        raise UsageError(f"A sliding length of {length} is longer than all {rows} rows. Use a smaller length.")
+        raise UsageError(
+            f"A sliding length of {length} is longer than all {rows} rows. Use a smaller length."
+        )
     return np.arange(int(given))
 
 

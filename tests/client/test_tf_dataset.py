@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+import tensorflow as tf
+from support import joined, numbered
+
+import shmfeed
+
+
+def test_it_has_a_spec_and_a_length_and_a_new_epoch_each_pass():
+    tf.constant(1) + 1
+    source = {"id": np.arange(30), "pair": (np.ones((30, 2, 3), "float32"), np.array(["é"] * 30))}
+    with shmfeed.start(shmfeed.Pipeline(source, 8, shuffle=True)) as feed:
+        data = feed.tf_dataset()
+        pair = tf.TensorSpec((None, 2, 3), tf.float32), tf.TensorSpec((None,), tf.string)
+        assert data.element_spec == {"id": tf.TensorSpec((None,), tf.int64), "pair": pair}
+        assert data.cardinality() == 4
+        assert next(iter(data))["pair"][1][0].numpy().decode() == "é"
+        got = [batch["id"].numpy() for part in (data, data, data.repeat(2).prefetch(3)) for batch in part]
+        assert joined(got) == joined(batch["id"] for epoch in range(4) for batch in feed.epoch(epoch))
+
+
+def test_held_tensors_never_change():
+    rows = np.arange(400, dtype="int32").repeat(20_000).reshape(400, -1)
+    with shmfeed.start(shmfeed.Pipeline(rows, 8, shuffle=False), memory="64MiB", workers=1) as feed:
+        held = list(feed.tf_dataset())
+    np.testing.assert_array_equal(np.concatenate(held), rows)
+
+
+def test_a_resumed_pass_is_the_rest_of_its_epoch():
+    with shmfeed.start(numbered(30)) as feed:
+        next(iter(feed))
+        feed.load_state_dict(feed.state_dict())
+        assert joined(feed.tf_dataset().repeat(2)) == joined([*feed.epoch(0, 1), *feed.epoch(1)])
+
+
+def test_padded_axes_and_unknown_lengths_are_left_open():
+    def ragged():
+        yield from (np.ones((2, length, 3)) for length in (4, 5, 6))
+
+    with shmfeed.start(shmfeed.Pipeline(shmfeed.generator(ragged), shuffle=False)) as feed:
+        data = feed.tf_dataset()
+        assert data.cardinality() == tf.data.UNKNOWN_CARDINALITY
+        assert [batch.shape[1] for batch in data.repeat(2)] == [4, 5, 6] * 2
+
+
+def test_our_errors_stay_readable():
+    def fail(rows):
+        return rows if 20 not in rows else 1 / 0
+
+    with (
+        shmfeed.start(numbered(30, map_batch=fail, shuffle=False)) as feed,
+        pytest.raises(tf.errors.OpError, match=r"map_batch failed on the batch of row 16 .*ZeroDivisionError"),
+    ):
+        list(feed.tf_dataset())
