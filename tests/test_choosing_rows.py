@@ -154,6 +154,7 @@ def test_scikit_learn_splits_work_as_they_come(tmp_path):
     ):
         for train, test in folds:
             assert np.array_equal(read(source[train]), X[train])
+            assert np.array_equal(read(source[test]), X[test])
         assert joined(batches_of(source[test], 16)) == X[test].tolist()
     assert sorted(joined(batches_of(source[train], 16, shuffle=True))) == sorted(X[train].tolist())
 

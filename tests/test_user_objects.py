@@ -224,7 +224,8 @@ def test_keras_trains_on_every_row_of_a_generator_of_unknown_length(tmp_path):
 
         model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
         model.compile("sgd", "mse", metrics=[Rows(name="rows")])
-        with shmfeed.start(shmfeed.Pipeline(shmfeed.generator(generate), 4, shuffle=False), workers=1) as feed:
+        pipeline = shmfeed.Pipeline(shmfeed.generator(generate), 4, shuffle=False)
+        with shmfeed.start(pipeline, workers=1) as feed:
             print(model.fit(feed.keras(), epochs=3, verbose=0).history["rows"])
 
         def endless():
