@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.suite import BENCHMARKS, Table, options
 
-MODULES = ["contiguous"]
+MODULES = ["contiguous", "user_code", "formats", "sharing", "faults", "interfaces"]
 
 
 def parse() -> argparse.Namespace:

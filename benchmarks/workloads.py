@@ -51,13 +51,8 @@ def source(path: str) -> Any:
     return shmfeed.arrays(path) if path.endswith(".npy") else shmfeed.arrays(path, ("x", "y"))
 
 
-def _length(path: str) -> int:
-    # Not through the cache: a mapping that stays would keep the file's pages from being dropped.
-    return len(mapped.__wrapped__(path)[0])
-
-
 def shuffled_rows(path: str, size: int = 64, transform: Callable[..., Batch] | None = None) -> Workload:
-    rows, apply = _length(path), transform or (lambda *fields: fields)
+    rows, apply = len(source(path)), transform or (lambda *fields: fields)
 
     def sample(index: int) -> Batch:
         return apply(*(each[index] for each in (mapped(path) if path.endswith(".npy") else opened(path))))
