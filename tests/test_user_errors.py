@@ -55,12 +55,22 @@ def test_an_exception_arrives_at_its_step_with_its_traceback_and_place(tmp_path,
         assert part in message
 
 
+def test_skip_does_not_cover_a_generator_that_raises():
+    def generate():
+        yield np.arange(2)
+        raise ValueError("the cause")
+
+    with feed_of(shmfeed.generator(generate), on_error="skip") as feed:
+        delivered, message = until_failure(feed)
+    assert delivered == 1 and "the cause" in message
+
+
 def test_a_failing_hook_is_named_and_spares_the_epoch_before():
     class Hooked(Indexed):
         def on_epoch_end(self):
             raise OSError("the cause")
 
-    with feed_of(shmfeed.batches(Hooked(3, lambda i: np.array([i])))) as feed:
+    with feed_of(shmfeed.batches(Hooked(3, lambda i: np.array([i]))), on_error="skip") as feed:
         assert len(list(feed)) == 3
         delivered, message = until_failure(feed)
     assert delivered == 0 and "Hooked.on_epoch_end" in message and "the cause" in message
@@ -122,7 +132,7 @@ def test_counting_an_endless_generator_asks_for_steps():
 
 
 @pytest.mark.parametrize("kind", ["batches", "samples"])
-@pytest.mark.parametrize("cursor", ["counter", "iterator"])
+@pytest.mark.parametrize("cursor", ["counter", "iterator", "rewinding"])
 def test_an_object_that_walks_a_cursor_is_refused(kind, cursor):
     class Walker:
         def __init__(self):
@@ -131,9 +141,9 @@ def test_an_object_that_walks_a_cursor_is_refused(kind, cursor):
         def __len__(self):
             return 10
 
-        def __getitem__(self, _):
-            self.at += cursor == "counter"
-            return np.array([self.at if cursor == "counter" else next(self.values)])
+        def __getitem__(self, i):
+            self.at = 0 if cursor == "rewinding" and i == 0 else self.at + 1
+            return np.array([next(self.values) if cursor == "iterator" else self.at])
 
     with pytest.raises(ShmfeedError, match=r"(?s)Walker.*shmfeed\.generator"):
         batches_of(getattr(shmfeed, kind)(Walker()), 2 if kind == "samples" else None)

@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 import textwrap
+import time
 
 import h5py
 import numpy as np
@@ -83,6 +84,43 @@ def test_each_generator_that_user_code_holds_is_seeded():
     first = draws(workers=1)
     assert first == draws(workers=4)
     assert len(np.unique([first, draws(seed=1)])) == 2 * 2 * 60 * 6
+
+
+@pytest.mark.parametrize("stage", ["map_sample", "map_batch"])
+@pytest.mark.parametrize("kind", ["samples", "batches", "rebatched", "generator"])
+def test_a_map_that_writes_in_place_leaves_the_objects_arrays_alone(kind, stage):
+    def double(x, extra):
+        x *= 2
+        extra["y"] *= 2
+        return x + extra["y"]
+
+    items = [(x, {"y": y}) for x, y in np.ones((3, 2, 4, 2))]
+    source, batch_size = {
+        "samples": (shmfeed.samples(items), 2),
+        "batches": (shmfeed.batches(items), None),
+        "rebatched": (shmfeed.batches(items), 2),
+        "generator": (shmfeed.generator(lambda: iter(items)), None),
+    }[kind]
+    epochs = epochs_of(source, batch_size, epochs=3, workers=1, **{stage: double})
+    assert np.unique([joined(batches) for batches in epochs]).tolist() == [4]
+
+
+def test_a_file_that_is_opened_on_first_use_has_its_own_position_in_each_worker(tmp_path):
+    np.arange(400).tofile(tmp_path / "x.bin")
+
+    class Reader:
+        file = None
+
+        def __len__(self):
+            return 400
+
+        def __getitem__(self, i):
+            self.file = self.file or open(tmp_path / "x.bin", "rb", buffering=0)  # noqa: SIM115
+            self.file.seek(8 * i)
+            time.sleep(0.001)
+            return np.frombuffer(self.file.read(8), int)[0]
+
+    assert joined(batches_of(shmfeed.samples(Reader()), 8, workers=4)) == list(range(400))
 
 
 def test_open_hdf5_objects_and_memmaps_are_reopened_and_never_copied(tmp_path):
@@ -227,6 +265,7 @@ def test_keras_trains_on_every_row_of_a_generator_of_unknown_length(tmp_path):
         pipeline = shmfeed.Pipeline(shmfeed.generator(generate), 4, shuffle=False)
         with shmfeed.start(pipeline, workers=1) as feed:
             print(model.fit(feed.keras(), epochs=3, verbose=0).history["rows"])
+            print(sum(len(y) for _, y in feed))
 
         def endless():
             while True:
@@ -240,7 +279,12 @@ def test_keras_trains_on_every_row_of_a_generator_of_unknown_length(tmp_path):
             except shmfeed.ShmfeedError as error:
                 print("steps" in str(error))
     """
-    assert run_script(script, tmp_path, KERAS_BACKEND="jax") == ["[23.0, 23.0, 23.0]", "[12.0, 12.0]", "True"]
+    assert run_script(script, tmp_path, KERAS_BACKEND="jax") == [
+        "[23.0, 23.0, 23.0]",
+        "23",
+        "[12.0, 12.0]",
+        "True",
+    ]
 
 
 def test_a_generator_that_is_made_on_first_use_is_seeded_too():
