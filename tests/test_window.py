@@ -54,7 +54,7 @@ def test_sorted_labels_are_really_shuffled_from_start_to_end(source, size):
 
 def test_the_stream_does_not_depend_on_workers_or_budget_and_resumes_anywhere(source):
     pipeline = shmfeed.Pipeline(source, 100, shuffle=True)
-    with shmfeed.start(pipeline, workers=1, memory="110MiB") as small, shmfeed.start(pipeline, workers=5) as large:
+    with shmfeed.start(pipeline, workers=1, memory="120MiB") as small, shmfeed.start(pipeline, workers=5) as large:
         whole = as_bytes(rows_of(small.epoch(1)))
         assert as_bytes(rows_of(large.epoch(1))) == whole
         assert as_bytes(rows_of(small.epoch(1, start=333))) == whole[333:]
@@ -65,19 +65,19 @@ def test_each_block_is_decoded_once_and_kept_where_there_is_room(tmp_path):
         file.create_dataset("x", data=np.zeros((400 * 4, 1 << 16), "u1"), chunks=(4, 1 << 16), compression=1)
     pipeline = shmfeed.Pipeline(shmfeed.arrays(tmp_path / "rows.h5"), 16, shuffle=True)
     decoded = {}
-    for memory in ("110MiB", "512MiB"):
+    for memory in ("120MiB", "512MiB"):
         with shmfeed.start(pipeline, workers=2, memory=memory) as feed:
             assert sum(len(batch) for _ in range(3) for batch in feed) == 3 * 1600
             decoded[memory] = feed.stats().blocks_decoded
     # The fourth epoch's first window is read ahead.
-    assert decoded["512MiB"] == 400 < decoded["110MiB"] <= 3 * 400 + 200
+    assert decoded["512MiB"] == 400 < decoded["120MiB"] <= 3 * 400 + 200
 
 
 def test_a_job_that_has_no_room_for_its_own_window_is_told_the_budget(tmp_path):
     with h5py.File(tmp_path / "rows.h5", "w") as file:
         file.create_dataset("x", data=np.zeros((900 * 4, 1 << 16), "u1"), chunks=(4, 1 << 16), compression=1)
     pipeline = shmfeed.Pipeline(shmfeed.arrays(tmp_path / "rows.h5"), 16, shuffle=True)
-    with shmfeed.start(pipeline, workers=2, memory="110MiB") as feed:
+    with shmfeed.start(pipeline, workers=2, memory="120MiB") as feed:
         with pytest.raises(shmfeed.BudgetError, match=r"each need a shuffle window.*Give memory=(\w+)") as refusal:
             all(zip(feed.epoch(0), feed.epoch(1), strict=True))
         assert sum(map(len, feed)) == 3600

@@ -104,6 +104,7 @@ class Run:
         self._began: int | None = None
         self._fields: dict[str, shapes.Field] | None = None
         self._model = call.model
+        _replicate_uneven_batches()
         self._reader = (
             self._place(call) if self._training else Reader(feed, Position(0), joined=False, repeat=True)
         )
@@ -198,6 +199,23 @@ class Run:
             for shape, dtype in self._fields.values()
         )
         return nest.unflatten(self._structure, arrays)
+
+
+def _replicate_uneven_batches() -> None:
+    """JAX cannot shard a short batch that does not divide among the devices. Each then computes all of it."""
+    spread = keras.distribution.distribution()
+    if spread is None or keras.backend.backend() != "jax" or spread._is_multi_process:
+        return
+    sharded, mesh = type(spread).get_data_layout, spread.device_mesh
+    devices = dict(zip(mesh.axis_names, mesh.shape, strict=True)).get(spread.batch_dim_name, 1)
+
+    def layout(shape: tuple[int, ...]) -> Any:
+        uneven = shape and shape[0] and shape[0] % devices
+        return (
+            keras.distribution.TensorLayout([None] * len(shape), mesh) if uneven else sharded(spread, shape)
+        )
+
+    spread.get_data_layout = layout
 
 
 def _loosened(

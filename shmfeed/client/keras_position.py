@@ -83,6 +83,8 @@ class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
         steps = saved.steps
         if self._with_backup or self._iterations:
             saved.anchors = [anchor for anchor in saved.anchors if anchor.iterations <= self._iterations]
+            if self._with_backup:
+                saved.anchors = [anchor for anchor in saved.anchors if anchor.epoch <= epoch]
             steps = self._iterations - saved.anchors[-1].iterations if saved.anchors else 0
         if not saved.anchors or (self._with_backup and not self._iterations):
             return fresh

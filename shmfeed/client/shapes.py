@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shmfeed import nest
-from shmfeed.errors import UserCodeError
+from shmfeed.errors import ShmfeedError, UserCodeError
 from shmfeed.protocol import Info
 
 # Two batches are often alike by chance. More are looked at, unless they are slow to come.
@@ -20,13 +22,20 @@ class Field(NamedTuple):
     dtype: np.dtype[Any]
 
 
+def _until_error(batches: Iterator[Any]) -> Iterator[Any]:
+    """An error after the first batch is left to arrive at its own step."""
+    yield from islice(batches, 1)
+    with suppress(ShmfeedError):
+        yield from batches
+
+
 def infer(batches: Iterator[Any], info: Info) -> tuple[nest.Structure, dict[str, Field]]:
     """The structure, and each field by its path, with None for the rows and for any axis seen to vary."""
     structure: nest.Structure = None
     fields: dict[str, Field] = {}
     deadline = None
     # A generator's first two batches can be read again for nothing, but not more.
-    for seen, batch in enumerate(batches, 1):
+    for seen, batch in enumerate(_until_error(batches), 1):
         structure, leaves = nest.flatten(batch)
         for path, leaf in zip(nest.paths(structure), leaves, strict=True):
             loose = {0, *info.padded.get(path, ())}

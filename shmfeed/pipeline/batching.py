@@ -23,6 +23,19 @@ def _arguments(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
+def _private(value: Any) -> Any:
+    """A sample that a map may write to. It may be a view of what the user's object holds for later epochs."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if type(value) in (tuple, list):
+        return type(value)(map(_private, value))
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map(_private, value))
+    if type(value) is dict:
+        return {key: _private(child) for key, child in value.items()}
+    return value.clone() if type(value).__name__ == "Tensor" and hasattr(value, "clone") else value
+
+
 class Batcher:
     """What all kinds of source share: the two maps, and `on_error`."""
 
@@ -150,6 +163,9 @@ class RowBatcher(Batcher):
         others = f" (rows {', '.join(map(str, samples[:256]))} of the source)" if len(samples) > 3 else ""
         return listed if len(samples) == 1 else f"the batch of {listed}{others}"
 
+    def own(self, batch: Batch) -> Batch:
+        return batch.copy() if self.rows.whole else batch
+
     def read_into(self, task: Task, epoch: int, start: int, end: int, outs: list[AnyArray | None]) -> None:
         spot = Stage.READ_MANY if end - start > 1 else Stage.READ_ONE, epoch, start
         where = lambda: self.describe(task, epoch, start, end)  # noqa: E731
@@ -182,7 +198,8 @@ class RowBatcher(Batcher):
             if (out := outs[index]) is not None:
                 return out[place]
             if isinstance(row := rows[index][place], int):
-                return self.load(self._items[index], epoch, start + place, row)
+                value = self.load(self._items[index], epoch, start + place, row)
+                return _private(value) if self.pipeline.map_sample else value
             frames = Stack(len(row), self.pipeline.pad)
             for one in row:
                 frames.add(

@@ -28,6 +28,9 @@ class Batch(NamedTuple):
         """None where a field is a scalar, so that the batch cannot be cut."""
         return len(self.leaves[0]) if all(leaf.ndim for leaf in self.leaves) else None
 
+    def copy(self) -> "Batch":
+        return Batch(self.structure, [leaf.copy() for leaf in self.leaves])
+
     def take(self, rows: Any) -> "Batch":
         return Batch(self.structure, [leaf[rows] for leaf in self.leaves])
 

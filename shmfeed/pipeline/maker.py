@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Callable
+from resource import RUSAGE_SELF, getrusage
 from time import perf_counter
 from typing import Any
 
@@ -107,7 +108,7 @@ class Maker:
         return order
 
     def run(self, task: Task) -> Done:
-        guard, began = self.guard, perf_counter()
+        guard, began, sleeps = self.guard, perf_counter(), getrusage(RUSAGE_SELF).ru_nvcsw
         guard.poison = dict(task.poison)
         guard.disk_seconds = guard.decode_seconds = guard.user_seconds = 0.0
         self.batcher.skipped = []
@@ -134,6 +135,7 @@ class Maker:
             writer.largest,
             Raw(writer.layout()),
             skipped=self.batcher.skipped,
+            slept=getrusage(RUSAGE_SELF).ru_nvcsw > sleeps,
             seconds=seconds,
             **extra,
         )
@@ -215,11 +217,7 @@ class Maker:
             if task.parts:
                 parts = [part for held in task.parts for part in held_batches(batcher.fetcher.arena, held)]
                 # They lie in the region that the result will overwrite. Joining several copies them anyway.
-                parts = (
-                    parts
-                    if len(parts) != 1
-                    else [Batch(parts[0].structure, [a.copy() for a in parts[0].leaves])]
-                )
+                parts = parts if len(parts) != 1 else [parts[0].copy()]
             else:
                 parts = [part] if (part := batcher.gather(task, epoch, start, start + cut.size)) else []
             if not self._write(batcher.finish(parts, task, epoch, start, start + cut.size)):

@@ -10,7 +10,7 @@ import numpy as np
 from shmfeed.sources.array import AnyArray, Indices
 
 # Up to here a table is small, and is uniform even for a handful of rows, which a Feistel network is not.
-TABLE_BITS = 15
+TABLE_BITS = 12
 ROUNDS = 6
 # Computing this many positions costs little more than computing one.
 LOOK_AHEAD = 4096

@@ -62,18 +62,19 @@ def try_out(maker: Maker, *, whole_batch: bool = True) -> Trial:
     return Trial()
 
 
-def second_digest(maker: Maker, items: Items, index: int) -> tuple[int, int]:
-    """The digests of item 0, and then of item `index`, fetched with the same seeds."""
+def last_digests(maker: Maker, items: Items, rows: tuple[int, ...]) -> tuple[int, int]:
+    """The digests of the last two of these items, all fetched with the same seeds."""
     digests = []
-    for row in (0, 0, index):
+    for row in rows:
         try:
-            # The first call may make a generator that the others need seeded.
+            # A call may make a generator that the next needs seeded.
             maker.guard.find_generators()
-            value = maker.batcher.load(items, 0, 0, row)
-            digests.append(collate.to_arrays(value, maker.pipeline.pad).digest())
+            digests.append(
+                collate.to_arrays(maker.batcher.load(items, 0, 0, row), maker.pipeline.pad).digest()
+            )
         except (Unlocated, Unusable):
             return 0, 0
-    return digests[1], digests[2]
+    return digests[-2], digests[-1]
 
 
 def make_plan(maker: Maker, trial: Trial) -> Plan:

@@ -198,5 +198,7 @@ class Done(Message, frozen=True):
     digest: int = 0
     #: Of a Block: ranges of rows that could not be read.
     bad: list[tuple[int, int, Failure]] = []
+    #: Whether the worker ever slept, on storage or in the user's code.
+    slept: bool = False
     #: Seconds in all, and of those: blocked on storage, decoding, and in the user's code.
     seconds: tuple[float, float, float, float] = (0.0, 0.0, 0.0, 0.0)

@@ -1,7 +1,7 @@
 """Divides the memory budget among processes, the window and batches, or says what budget would work."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from shmfeed.errors import BudgetError
@@ -59,6 +59,7 @@ class Budget:
     #: The arena holds the window, and then three times the largest batch that the budget allows.
     window: int
     largest_batch: int
+    cores: int = field(default_factory=usable_cores)
 
     @property
     def arena(self) -> int:

@@ -95,6 +95,7 @@ class Dispatcher:
     def done(self, slot: int, done: Done) -> None:
         assignment = self._end(slot)
         self.idle.append(slot)
+        self.commons.wakeful_tasks = 0 if done.slept else self.commons.wakeful_tasks + 1
         self.seconds = [total + more for total, more in zip(self.seconds, done.seconds, strict=True)]
         job = assignment.job
         if assignment.refusal:
@@ -237,12 +238,16 @@ class Dispatcher:
             # Nothing may take the room that an earlier job of the same stream is waiting for.
             if job.store in full or (slot is None and not hooked):
                 continue
-            if entry and (failed := [block.done for block in entry.needs if block.done and not block.done.count]):
+            if entry and (
+                failed := [block.done for block in entry.needs if block.done and not block.done.count]
+            ):
                 if not job.running:
                     self._finish(job, Done(failure=failed[0].failure))
                     self._failed = True
                 return False
-            within = self._place_batch(stream, entry, urgent) if entry else self._place_block(stream, job, urgent)
+            within = (
+                self._place_batch(stream, entry, urgent) if entry else self._place_block(stream, job, urgent)
+            )
             if self._failed:
                 return False
             if within is None:
@@ -306,7 +311,9 @@ class Dispatcher:
         """The results that hold a region, and that no client is waiting for."""
         awaited = {stream.queue[0].job for stream in self.streams if stream.waiting and stream.queue}
         jobs = {entry.job: None for stream in self.streams for entry in stream.queue if entry.job}
-        return [job for job in jobs if job.offset is not None and not (job.running or job.pins or job in awaited)]
+        return [
+            job for job in jobs if job.offset is not None and not (job.running or job.pins or job in awaited)
+        ]
 
     def _is_running(self, stream: Stream) -> bool:
         return any(entry.job.running for entry in stream.queue if entry.job)
@@ -317,7 +324,11 @@ class Dispatcher:
         size = min(job.size or size, store.space.size)
         # What a generator has yielded is costly to make again, so it is never read far enough ahead to be evicted.
         within = store.space.size // (2 if isinstance(job.work, Pull) and not urgent else 1)
-        if job.offset is not None or store.place(job, size, within) or (urgent and self._take_blocks(stream, job, size)):
+        if (
+            job.offset is not None
+            or store.place(job, size, within)
+            or (urgent and self._take_blocks(stream, job, size))
+        ):
             return within
         return None
 
@@ -336,7 +347,9 @@ class Dispatcher:
                 *(block for jobs in stream.timeline.jobs.values() for block in jobs),
             }
         victims = [
-            other for other in store.jobs.values() if other.offset is not None and not (other.pins or other.running) and other not in needed
+            other
+            for other in store.jobs.values()
+            if other.offset is not None and not (other.pins or other.running) and other not in needed
         ]
         while victims:
             store.vacate(victims.pop())

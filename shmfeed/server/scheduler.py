@@ -167,11 +167,11 @@ class Scheduler:
         else:
             room = budget.arena - budget.window if self._is_slow() else budget.largest_batch
         stream.may_fill_reserve = not commons.shared and self._is_slow()
-        while (ahead := len(stream.queue) + sent) < 2 * budget.workers + 2:
+        while (ahead := len(stream.queue) + sent) < 2 * commons.useful_workers + 2:
             fits = stream.weight + commons.batch.size * commons.batch.group <= room
             if not ((fits or ahead < 2 - commons.shared) and stream.plan()):
                 break
-        stream.crowded = room < 2 * budget.workers * commons.batch.size
+        stream.crowded = room < 2 * commons.useful_workers * commons.batch.size
 
     def _is_slow(self) -> bool:
         return self.commons.batch.seconds * SLOW_BYTES_A_SECOND > self.commons.batch.size

@@ -16,6 +16,8 @@ from shmfeed.server.estimates import Estimate
 from shmfeed.server.store import Job, Store
 from shmfeed.server.timeline import Generating, Indexed, Timeline
 
+WAKEFUL = 32
+
 
 class Commons:
     """What all streams share."""
@@ -35,6 +37,17 @@ class Commons:
         self.block = Estimate(plan.block_bytes, 0.0, budget.window // (16 * min(plan.blocks or 1, 32)))
         self.row = Estimate(plan.row_bytes, 0.0, 0)
         self._runs = count(1)
+        #: Tasks since the last in which a worker slept.
+        self.wakeful_tasks = WAKEFUL
+
+    @property
+    def useful_workers(self) -> int:
+        """Workers that never sleep gain nothing by outnumbering the cores, and would crowd the caches."""
+        return (
+            min(self.budget.workers, 2 * self.budget.cores)
+            if self.wakeful_tasks >= WAKEFUL
+            else self.budget.workers
+        )
 
     def is_reserved(self, job: Job) -> bool:
         """Whether its result reaches into the last third of the room for batches, which is never leased."""
@@ -217,7 +230,8 @@ class Stream:
             if commons.total not in (None, timeline.reach):
                 raise UserCodeError(
                     f"The source had {commons.total} rows when they were counted, but {timeline.reach} in epoch "
-                    f"{self.epoch}. Give the same number in every epoch, or use shmfeed.generator."
+                    f"{self.epoch}. Give the same number in every epoch, or use shmfeed.generator. An item that "
+                    "is skipped in only some epochs changes the count too: fix it, or leave batch_size out."
                 )
             commons.total = timeline.reach
         return timeline.reach

@@ -17,6 +17,7 @@ from importlib import import_module
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from shmfeed.errors import ShmfeedError, UsageError, UserCodeError
 from shmfeed.pipeline import planning, shipping
@@ -28,7 +29,7 @@ from shmfeed.pipeline.work import Plan
 from shmfeed.protocol import Channel, Failure, frame
 from shmfeed.server import forking, worker
 from shmfeed.server.control import TO_CHILD, Boot, Born, Fork, Ready, Reaped
-from shmfeed.sources.user import Files
+from shmfeed.sources.user import Files, Items
 
 
 def _import_pipeline(spec: str) -> object:
@@ -67,21 +68,31 @@ def _load(source: int | str) -> Pipeline:
 
 
 def _refuse_cursors(maker: Maker, timeout: float) -> None:
-    """An object walks a cursor if its second item differs from its first, but not with the index asked for."""
+    """An object walks a cursor if an item differs from the one before it, but not with the index asked for."""
+
+    def fetch(items: Items, *rows: int) -> tuple[int, int] | None:
+        return forking.in_child(partial(planning.last_digests, maker, items, rows), tuple[int, int], timeout)
+
     for items in maker.items:
-        if len(items) > 1 and not isinstance(items, Files) and not isinstance(items.owner, list | tuple):
-            again = forking.in_child(
-                partial(planning.second_digest, maker, items, 0), tuple[int, int], timeout
-            )
-            if again and again[0] != again[1]:
-                other = forking.in_child(
-                    partial(planning.second_digest, maker, items, 1), tuple[int, int], timeout
+        if (
+            len(items) > 1
+            and not isinstance(items, Files)
+            and type(items.owner) not in (list, tuple, np.ndarray)
+        ):
+            # Index 1 is the one repeated, since many a cursor rewinds at index 0.
+            again = fetch(items, 0, 1, 1)
+            if again and again[0] != again[1] and fetch(items, 0, 1, 2 % len(items)) == again:
+                raise UsageError(
+                    f"{items.label} ignores its index and walks a cursor of its own, so each worker would "
+                    "repeat the same items. Use the index, or wrap it in shmfeed.generator."
                 )
-                if other == again:
-                    raise UsageError(
-                        f"{items.label} ignores its index and walks a cursor of its own, so each worker would repeat "
-                        "the same items. Use the index, or wrap it in shmfeed.generator."
-                    )
+            # The other way to depend on what came before is to reshuffle on being asked for index 0.
+            before, after = fetch(items, 1, 1) or (0, 0), again or (0, 0)
+            if len(set(before)) == len(set(after)) == 1 and before != after and 0 not in (*before, *after):
+                raise UsageError(
+                    f"{items.label} walks a cursor of its own: index 1 gives another item once index 0 has been "
+                    "read, which only one worker would see. Move any reshuffle into on_epoch_end."
+                )
 
 
 def _prepare(maker: Maker, timeout: float) -> Plan:
@@ -172,6 +183,7 @@ def main() -> None:
         try:
             maker = Maker(_load(boot.pipeline), boot.workers)
             plan = _prepare(maker, boot.timeout)
+            worker.rehearse(with_code=not maker.plain)
         except ShmfeedError as error:
             channel.socket.sendall(frame(Ready(failure=Failure.of(error))))
         else:

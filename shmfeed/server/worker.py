@@ -7,17 +7,46 @@ import mmap
 import os
 import select
 import signal
+import socket
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from shmfeed.pipeline.maker import Maker
-from shmfeed.pipeline.work import Need
+from shmfeed.pipeline.pipeline import Pipeline
+from shmfeed.pipeline.work import Cut, Need, Task
 from shmfeed.protocol import Channel, frame
 from shmfeed.ring import arena
-from shmfeed.server.control import BOX_SIZE, DUMP_OFFSET, Ready
+from shmfeed.server.control import BOX_SIZE, DUMP_OFFSET, TO_CHILD, Ready
+from shmfeed.sources.column import Column
+from shmfeed.sources.contiguous import Contiguous
+from shmfeed.sources.rows import Rows
+from shmfeed.sources.stored import StoredFile
 
 # A busy worker keeps its heap, since faulting it in again costs more than the copy that it is for.
 IDLE_MILLISECONDS = 100
 trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
+
+
+def rehearse(*, with_code: bool) -> None:
+    """Run a worker's usual paths in the template, on made-up rows.
+
+    Python and NumPy rewrite code and fill caches on first use. Done here, that is 0.5 MB less in each worker.
+    """
+    rows, descriptor = 5000, arena.create("rehearsal", 1 << 20)
+    stored = Contiguous(StoredFile.at(f"/proc/self/fd/{descriptor}"), "", 0, (rows, 128), np.dtype("u1"))
+    pipeline = Pipeline((Rows.of(Column.of([stored])), np.arange(rows)), 8, shuffle=True)
+    maker = Maker(replace(pipeline, map_batch=lambda *batch: batch) if with_code else pipeline, 1)
+    maker.attach(memoryview(bytearray(1 << 15)), lambda _: None)
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        channel = Channel(theirs, TO_CHILD)
+        for step in range(12):
+            ours.sendall(frame(Task(Cut(step // 6, step * 16, 8, 8, 2), 0, 1 << 15)))
+            frame(maker.run(channel.next()))
+    os.close(descriptor)
 
 
 def work(maker: Maker, channel: Channel[Any], arena_descriptor: int, box: int, slot: int) -> None:
@@ -33,15 +62,15 @@ def work(maker: Maker, channel: Channel[Any], arena_descriptor: int, box: int, s
     os.lseek(dump, slot * BOX_SIZE + DUMP_OFFSET, os.SEEK_SET)
     faulthandler.enable(dump, all_threads=False)
     faulthandler.register(signal.SIGUSR2, dump, all_threads=False)
-    # The consumer and the server must not wait behind a worker that has just been woken.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0)) if os.sched_getscheduler(
-        0
-    ) == os.SCHED_OTHER else None
+    # The trainer and the server then never wait behind a worker that has just been woken.
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     poller = select.poll()
     poller.register(channel.socket, select.POLLIN)
     channel.socket.sendall(frame(Ready()))
     while True:
         channel.socket.sendall(frame(maker.run(channel.next())))
         if not poller.poll(IDLE_MILLISECONDS):
-            gc.collect()
+            # A full collection would also empty the free lists, and so unshare the pages that they lie in.
+            gc.collect(1)
             trim_heap(0)

@@ -247,8 +247,8 @@ def test_real_data_trains_as_it_does_from_memory(corpus):
     rows = shmfeed.arrays(corpus / "hdf5" / "train_catvnoncat.h5", ("train_set_x", "train_set_y"))
     fed, direct = model(), model()
     with start(rows, 32, map_batch=lambda x, y: (x / np.float32(255) - 0.5, y)) as feed:
-        losses = fed.fit(feed.keras(), epochs=8, verbose=0).history["loss"]
-        for epoch in range(8):
+        losses = fed.fit(feed.keras(), epochs=12, verbose=0).history["loss"]
+        for epoch in range(12):
             for x, y in list(feed.epoch(epoch)):
                 direct.train_on_batch(x, y)
     for one, other in zip(fed.get_weights(), direct.get_weights(), strict=True):

@@ -18,7 +18,7 @@ keys = st.integers(0, 2**64 - 1)
 
 
 @seeded
-@given(st.integers(1, 100) | st.integers(32_000, 70_000), keys, st.integers(1, 9000))
+@given(st.integers(1, 100) | st.integers(4000, 70_000), keys, st.integers(1, 9000))
 def test_a_permutation_holds_every_row_once_however_it_is_read(length, key, step):
     whole, pieces = Permutation(length, key).between(0, length), Permutation(length, key)
     assert np.array_equal(np.sort(whole), np.arange(length))
