@@ -49,7 +49,7 @@ class Failure(Record, frozen=True):
     def error(self) -> errors.ShmfeedError:
         kind = getattr(errors, self.kind, None)
         known = isinstance(kind, type) and issubclass(kind, errors.ShmfeedError)
-        return (kind if known and kind else errors.ServerError)(self.message)  # type: ignore[no-any-return]
+        return (kind if known and kind else errors.ServerError)(self.message)
 
 
 class View(Record, frozen=True):
@@ -253,9 +253,7 @@ def frame(message: object) -> bytes:
 class Channel(Generic[T]):
     """Whole messages from a stream socket, and descriptors that came with them."""
 
-    def __init__(
-        self, sock: socket.socket, decoder: "msgspec.msgpack.Decoder[T]", limit: int = 1 << 31
-    ) -> None:
+    def __init__(self, sock: socket.socket, decoder: "msgspec.msgpack.Decoder[T]", limit: int = 1 << 31) -> None:
         self.socket, self._decode, self._limit = sock, decoder.decode, limit
         self.descriptors: list[int] = []
         self._buffer = bytearray()

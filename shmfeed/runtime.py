@@ -12,9 +12,7 @@ from shmfeed.errors import ServerError, UsageError
 
 def check_name(name: str) -> str:
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w-]{0,47}", name, re.ASCII):
-        raise UsageError(
-            f"{name!r} cannot name a server. Use a plain word: up to 48 letters, digits, '_' and '-'."
-        )
+        raise UsageError(f"{name!r} cannot name a server. Use a plain word: up to 48 letters, digits, '_' and '-'.")
     return name
 
 
@@ -32,9 +30,7 @@ class Folder:
             os.makedirs(self.path, 0o700, exist_ok=True)
             self.descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         except OSError as error:
-            raise ServerError(
-                f"Cannot use the runtime folder {self.path}: {error.strerror}. {remedy}"
-            ) from None
+            raise ServerError(f"Cannot use the runtime folder {self.path}: {error.strerror}. {remedy}") from None
         status = os.fstat(self.descriptor)
         if status.st_uid != os.geteuid() or status.st_mode & 0o022:
             self.close()

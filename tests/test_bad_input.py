@@ -14,7 +14,11 @@ import shmfeed
 def nothing_is_left():
     yield
     assert servers() == []
-    assert os.listdir(os.environ["SHMFEED_RUNTIME_DIR"]) == [] if os.path.isdir(os.environ["SHMFEED_RUNTIME_DIR"]) else True
+    assert (
+        os.listdir(os.environ["SHMFEED_RUNTIME_DIR"]) == []
+        if os.path.isdir(os.environ["SHMFEED_RUNTIME_DIR"])
+        else True
+    )
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,9 @@ def pipeline_of(kind, folder):
     options, rows = {"shuffle": True, "map_batch": noisy}, np.arange(300 * 4096).reshape(300, -1)
     if kind in ("contiguous", "chunked", "order"):
         with h5py.File(folder / "rows.h5", "w") as file:
-            file.create_dataset("x", data=rows, **({"chunks": (5, 4096), "compression": 1} if kind == "chunked" else {}))
+            file.create_dataset(
+                "x", data=rows, **({"chunks": (5, 4096), "compression": 1} if kind == "chunked" else {})
+            )
         source = shmfeed.arrays(folder / "rows.h5")
         options |= {"shuffle": None, "order": lambda epoch, rng: rng.integers(0, 300, 200)} if kind == "order" else {}
         options |= {"shuffle_window": 4} if kind == "chunked" else {}
@@ -170,7 +172,9 @@ def test_a_hook_that_cannot_be_replayed_is_an_error_and_not_another_stream():
 
 
 def test_a_dead_server_is_an_error_and_takes_its_processes_with_it():
-    with shmfeed.start(numbered(80, map_batch=lambda rows: time.sleep(99 * (40 in rows)) or rows, shuffle=False)) as feed:
+    with shmfeed.start(
+        numbered(80, map_batch=lambda rows: time.sleep(99 * (40 in rows)) or rows, shuffle=False)
+    ) as feed:
         server, *others = pids(feed)
         batches = iter(feed)
         first = next(batches)

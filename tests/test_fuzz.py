@@ -14,19 +14,25 @@ import shmfeed
 from shmfeed import protocol
 from shmfeed.ring import layout
 
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=600, suppress_health_check=list(HealthCheck))
+seeded = settings(
+    derandomize=True, deadline=None, database=None, max_examples=600, suppress_health_check=list(HealthCheck)
+)
 numbers = st.integers(-(2**63), 2**64 - 1) | st.integers(-2, 70)
 plain = st.recursive(
     st.none() | st.booleans() | numbers | st.floats() | st.text(max_size=5),
     lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(max_size=2), inner, max_size=3),
     max_leaves=6,
 )
-dtypes = st.sampled_from(["<f4", "|O", "O", "|u1", "<U3", "[('a', 'O')]", "[('a', '<i2')]", "[", "[1]", "ml_dtypes.x", "T", "V0"])
+dtypes = st.sampled_from(
+    ["<f4", "|O", "O", "|u1", "<U3", "[('a', 'O')]", "[('a', '<i2')]", "[", "[1]", "ml_dtypes.x", "T", "V0"]
+)
 fields = st.tuples(dtypes, st.lists(numbers, max_size=3), numbers, numbers)
 
 
 @seeded
-@given(st.lists(st.tuples(numbers, st.none() | st.just([None, None]) | plain, st.lists(fields, max_size=2)), max_size=2))
+@given(
+    st.lists(st.tuples(numbers, st.none() | st.just([None, None]) | plain, st.lists(fields, max_size=2)), max_size=2)
+)
 def test_a_layout_never_reaches_outside_its_region(runs):
     region = np.zeros(256, np.uint8)
     with suppress(shmfeed.ShmfeedError):
@@ -38,7 +44,10 @@ def test_a_layout_never_reaches_outside_its_region(runs):
 
 
 @seeded
-@given(st.binary(max_size=40) | st.tuples(st.sampled_from(["Open", "Took", "Close", "x"]), plain, plain, plain).map(protocol.frame))
+@given(
+    st.binary(max_size=40)
+    | st.tuples(st.sampled_from(["Open", "Took", "Close", "x"]), plain, plain, plain).map(protocol.frame)
+)
 def test_a_channel_gives_typed_requests_or_refuses(data):
     ours, theirs = socket.socketpair()
     with ours, theirs, suppress(ValueError):

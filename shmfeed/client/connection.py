@@ -63,9 +63,7 @@ class Connection:
         try:
             welcome = self._channel.next(descriptors=True)
         except TimeoutError:
-            raise ServerError(
-                f"{self.label} is not ready after {timeout:.3g} s. Give it a longer wait."
-            ) from None
+            raise ServerError(f"{self.label} is not ready after {timeout:.3g} s. Give it a longer wait.") from None
         except (EOFError, ValueError):
             raise ServerError(f"{self.label} ended before it was ready. Its output may say why.") from None
         self.socket.settimeout(None)
@@ -176,8 +174,8 @@ class Connection:
             return
         except KeyboardInterrupt:
             # A notice may have been lost. Each stream then starts again from where it is.
-            for inbox in list(self._inboxes.values()):
-                inbox.notices.append(None)
+            for each in list(self._inboxes.values()):
+                each.notices.append(None)
             raise
         finally:
             self._changed.acquire()

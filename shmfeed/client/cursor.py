@@ -3,7 +3,7 @@
 import logging
 import weakref
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -41,9 +41,7 @@ class Record:
 
 
 class Cursor:
-    def __init__(
-        self, connection: Connection, record: Record, view: View, at: Position, repeat: bool
-    ) -> None:
+    def __init__(self, connection: Connection, record: Record, view: View, at: Position, repeat: bool) -> None:
         self._connection, self._record, self._view, self.repeat = connection, record, view, repeat
         self.epoch, self.step, self.base = at
         self._open()
@@ -53,9 +51,7 @@ class Cursor:
 
     def _open(self) -> None:
         view = View(self._view.rank, self._view.world_size, self.base)
-        self._number = self._connection.open(
-            lambda n: protocol.Open(n, view, self.epoch, self.step, self.repeat)
-        )
+        self._number = self._connection.open(lambda n: protocol.Open(n, view, self.epoch, self.step, self.repeat))
         self.close = weakref.finalize(self, self._connection.shut, self._number)
         self._batches: Iterator[Any] = iter(())
         self._parcel: Parcel | None = None
@@ -72,17 +68,14 @@ class Cursor:
         """Go to `target`, if that is cheaper than opening another stream."""
         if self._first and target == self._start and self.epoch == target.epoch:
             again = [
-                nest.map_leaves(lambda leaf: leaf.copy(), batch)
-                for batch in self._first[: self.step - target.step]
+                nest.map_leaves(lambda leaf: leaf.copy(), batch) for batch in self._first[: self.step - target.step]
             ]
             self._batches, self._left, self.step = (
                 chain(again, self._batches),
                 self._left + len(again),
                 target.step,
             )
-        while (
-            self._connection.info.endless and not self.repeat and self.position < target and not target.base
-        ):
+        while self._connection.info.endless and not self.repeat and self.position < target and not target.base:
             self.next()
         if self.position != target:
             return False

@@ -83,9 +83,7 @@ class Feed:
     def __len__(self) -> int:
         """This rank's steps in a whole epoch."""
         if not self.info.known_length:
-            raise UnknownLengthError(
-                "A generator's length is unknown. Give shmfeed.generator(fn, steps=N) for one."
-            )
+            raise UnknownLengthError("A generator's length is unknown. Give shmfeed.generator(fn, steps=N) for one.")
         return self.count()
 
     def count(self, base: int = 0) -> int:
@@ -191,9 +189,7 @@ class Feed:
         except TypeError:
             at = Position(-1)
         if not 0 <= min(at) <= max(at) < 1 << 36:
-            raise UsageError(
-                f"epoch and start must be whole numbers from 0 up, but are {epoch!r} and {start!r}."
-            )
+            raise UsageError(f"epoch and start must be whole numbers from 0 up, but are {epoch!r} and {start!r}.")
         if at.step and not self.info.counts and at.step > len(self):
             raise UsageError(f"start={start} is past the end: an epoch has {len(self)} steps.")
         return self.read(at, plain=True)
@@ -303,9 +299,7 @@ def dial(name: str, wait: float, *, observer: bool = False) -> Connection:
     return connection
 
 
-def connect(
-    name: str, *, rank: int | str | None = None, world_size: int | None = None, wait: float = 60
-) -> Feed:
+def connect(name: str, *, rank: int | str | None = None, world_size: int | None = None, wait: float = 60) -> Feed:
     """A feed from the named server, for which it waits up to `wait` seconds.
 
     `rank="auto"` reads the rank and the world size from torchrun, Slurm, MPI or TF_CONFIG.

@@ -105,9 +105,7 @@ class Run:
         self._fields: dict[str, shapes.Field] | None = None
         self._model = call.model
         _replicate_uneven_batches()
-        self._reader = (
-            self._place(call) if self._training else Reader(feed, Position(0), joined=False, repeat=True)
-        )
+        self._reader = self._place(call) if self._training else Reader(feed, Position(0), joined=False, repeat=True)
 
     def _place(self, call: Call) -> Reader:
         """Where a fit starts: at its `initial_epoch`, or where the feed has trained to if that is later."""
@@ -176,9 +174,7 @@ class Run:
             except StopIteration:
                 return
             if self._fields and not self.feed.info.fixed_shapes:
-                shapes.check(
-                    batch, self._fields, "Declare the axes that vary as None in the model's keras.Input."
-                )
+                shapes.check(batch, self._fields, "Declare the axes that vary as None in the model's keras.Input.")
             yield batch
 
     def __getitem__(self, index: int) -> Any:
@@ -211,16 +207,12 @@ def _replicate_uneven_batches() -> None:
 
     def layout(shape: tuple[int, ...]) -> Any:
         uneven = shape and shape[0] and shape[0] % devices
-        return (
-            keras.distribution.TensorLayout([None] * len(shape), mesh) if uneven else sharded(spread, shape)
-        )
+        return keras.distribution.TensorLayout([None] * len(shape), mesh) if uneven else sharded(spread, shape)
 
     spread.get_data_layout = layout
 
 
-def _loosened(
-    structure: nest.Structure, fields: dict[str, shapes.Field], model: Any
-) -> dict[str, shapes.Field]:
+def _loosened(structure: nest.Structure, fields: dict[str, shapes.Field], model: Any) -> dict[str, shapes.Field]:
     """The fields, with None too where the model's own inputs and outputs have it."""
     parts = structure if isinstance(structure, list) else [structure]
     for place, (part, name) in enumerate(zip(parts, ("inputs", "outputs"), strict=False)):
@@ -229,8 +221,7 @@ def _loosened(
         for path, tensor in zip(sorted(paths) if isinstance(part, dict) else paths, tensors, strict=False):
             declared = dict(enumerate(tensor.shape))
             shape = tuple(
-                size if declared.get(axis, 0) is not None else None
-                for axis, size in enumerate(fields[path].shape)
+                size if declared.get(axis, 0) is not None else None for axis, size in enumerate(fields[path].shape)
             )
             fields[path] = fields[path]._replace(shape=shape)
     return fields

@@ -65,9 +65,7 @@ class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
         fresh = Checkpoint(VERSION, [], 0)
         # A feed that has trained in this process, and was not interrupted, knows its place.
         if not self._path.exists() or (
-            self._feed.trained.epoch + self._feed.trained.step
-            and not self._feed.fitting
-            and not self._with_backup
+            self._feed.trained.epoch + self._feed.trained.step and not self._feed.fitting and not self._with_backup
         ):
             return fresh
         try:
@@ -77,9 +75,7 @@ class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
                 f"{self._path} is not a saved position ({error}). Delete it, or name another file."
             ) from None
         if saved.version > VERSION:
-            raise UsageError(
-                f"{self._path} has format version {saved.version}, from a later shmfeed. Upgrade shmfeed."
-            )
+            raise UsageError(f"{self._path} has format version {saved.version}, from a later shmfeed. Upgrade shmfeed.")
         steps = saved.steps
         if self._with_backup or self._iterations:
             saved.anchors = [anchor for anchor in saved.anchors if anchor.iterations <= self._iterations]

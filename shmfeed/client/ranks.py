@@ -29,17 +29,12 @@ def launched() -> tuple[str, int, int] | None:
                 return "TF_CONFIG", int(task["index"]) + chiefs * (task["type"] == "worker"), chiefs + workers
         for name, rank, size in LAUNCHERS:
             in_batch_script = (
-                size == "SLURM_NTASKS"
-                and "SLURM_JOB_ID" in env
-                and "SLURM_STEP_ID" not in env
-                and "SLURM_GTIDS" in env
+                size == "SLURM_NTASKS" and "SLURM_JOB_ID" in env and "SLURM_STEP_ID" not in env and "SLURM_GTIDS" in env
             )
             if rank in env and size in env and not in_batch_script:
                 return name, int(env[rank]), int(env[size])
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UsageError(
-            f"The launcher's variables cannot be read ({error!r}). Pass rank and world_size."
-        ) from None
+        raise UsageError(f"The launcher's variables cannot be read ({error!r}). Pass rank and world_size.") from None
     return None
 
 
@@ -54,9 +49,7 @@ def resolve(rank: int | str | None, world_size: int | None) -> View:
     if isinstance(rank, str) and rank == "auto":
         _, rank, size = launched() or ("", 0, 1)
         if world_size not in (None, size):
-            raise UsageError(
-                f'rank="auto" found a world size of {size}, not {world_size}. Leave world_size out.'
-            )
+            raise UsageError(f'rank="auto" found a world size of {size}, not {world_size}. Leave world_size out.')
         world_size = size
     try:
         view = View(operator.index(rank), operator.index(world_size))  # type: ignore[arg-type]

@@ -45,11 +45,7 @@ def infer(batches: Iterator[Any], info: Info) -> tuple[nest.Structure, dict[str,
                 shape=tuple(a if a == b and axis not in loose else None for axis, (a, b) in sizes)
             )
         deadline = deadline or time.monotonic() + LOOK_SECONDS
-        if (
-            info.fixed_shapes
-            or seen == LOOKS
-            or (seen >= 2 and (info.replays or time.monotonic() > deadline))
-        ):
+        if info.fixed_shapes or seen == LOOKS or (seen >= 2 and (info.replays or time.monotonic() > deadline)):
             break
     return structure, fields
 
@@ -59,9 +55,7 @@ def check(batch: Any, fields: dict[str, Field], remedy: str) -> None:
     structure, leaves = nest.flatten(batch)
     for path, leaf in zip(nest.paths(structure), leaves, strict=True):
         shape, dtype = fields[path]
-        fits = len(shape) == leaf.ndim and all(
-            size in (None, got) for size, got in zip(shape, leaf.shape, strict=True)
-        )
+        fits = len(shape) == leaf.ndim and all(size in (None, got) for size, got in zip(shape, leaf.shape, strict=True))
         if not fits or not (leaf.dtype == dtype or dtype.kind in "OSU" or np.can_cast(leaf.dtype, dtype)):
             raise UserCodeError(
                 f"Field {path or 'x'} of a batch is {leaf.shape} {leaf.dtype}, but TensorFlow was told {shape} {dtype}, "

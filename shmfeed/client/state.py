@@ -23,15 +23,11 @@ class State(msgspec.Struct):
 def load(saved: object, identity: dict[str, Any]) -> State:
     version = saved.get("version") if isinstance(saved, Mapping) else None
     if isinstance(version, int) and version > VERSION:
-        raise UsageError(
-            f"This position has format version {version}, from a later shmfeed. Upgrade shmfeed."
-        )
+        raise UsageError(f"This position has format version {version}, from a later shmfeed. Upgrade shmfeed.")
     try:
         state = msgspec.convert(saved, State)
     except (msgspec.ValidationError, RecursionError) as error:
-        raise UsageError(
-            f"This is not a saved position ({error}). Pass what feed.state_dict() returned."
-        ) from None
+        raise UsageError(f"This is not a saved position ({error}). Pass what feed.state_dict() returned.") from None
     differences = [
         f"{key} was {state.pipeline.get(key)!r:.200} and is {value!r}"
         for key, value in identity.items()

@@ -17,19 +17,14 @@ def dataset(feed: Feed, element_spec: Any) -> Any:
     if element_spec is None:
         with closing(feed.read(feed.position)) as batches:
             structure, fields = shapes.infer(batches, feed.info)
-        specs = (
-            tf.TensorSpec(shape, tf.string if dtype.kind in "OSU" else dtype)
-            for shape, dtype in fields.values()
-        )
+        specs = (tf.TensorSpec(shape, tf.string if dtype.kind in "OSU" else dtype) for shape, dtype in fields.values())
         element_spec = nest.unflatten(structure, specs)
 
     def generate() -> Iterator[Any]:
         try:
             for batch in feed.passes(plain=False):
                 if fields and not feed.info.fixed_shapes:
-                    shapes.check(
-                        batch, fields, "Pass tf_dataset(element_spec=...) with None for the axes that vary."
-                    )
+                    shapes.check(batch, fields, "Pass tf_dataset(element_spec=...) with None for the axes that vary.")
                 yield batch
         except ShmfeedError as error:
             # TensorFlow turns every exception into one of its own, and keeps only the text.

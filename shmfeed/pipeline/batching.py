@@ -68,9 +68,7 @@ class Batcher:
                 self.guard.call((Stage.MAP_BATCH, epoch, start), epoch, start, function, *arguments), pad
             )
         except (Unlocated, Unusable) as error:
-            self.fail(
-                Unlocated(error).at("map_batch", self.describe(task, epoch, start, end)), batch.rows() or 1
-            )
+            self.fail(Unlocated(error).at("map_batch", self.describe(task, epoch, start, end)), batch.rows() or 1)
             return None
 
     def own(self, batch: Batch) -> Batch:
@@ -147,15 +145,11 @@ class RowBatcher(Batcher):
         self.fetcher, self.rows = fetcher, fetcher.rows
         self._columns = self.rows.columns
         self._items = {
-            i: column.shards[0]
-            for i, column in enumerate(self._columns)
-            if isinstance(column.shards[0], Items)
+            i: column.shards[0] for i, column in enumerate(self._columns) if isinstance(column.shards[0], Items)
         }
         #: Whether reading is the costly kind, that is, decoding rows one by one.
         self.decodes = any(column.shards[0].decoded and column.chunk_rows == 1 for column in self._columns)
-        self.by_sample = pipeline.map_sample is not None or any(
-            column.dtype.hasobject for column in self._columns
-        )
+        self.by_sample = pipeline.map_sample is not None or any(column.dtype.hasobject for column in self._columns)
 
     def describe(self, task: Task, epoch: int, start: int, end: int) -> str:
         samples = self.fetcher.samples(task, epoch, start, end).tolist()
@@ -185,9 +179,7 @@ class RowBatcher(Batcher):
             None if index in self._items else np.empty((end - start, *column.row_shape), column.dtype)
             for index, column in enumerate(self._columns)
         ]
-        good = (
-            self._read(task, epoch, start, end, outs) if len(self._items) < len(outs) else range(end - start)
-        )
+        good = self._read(task, epoch, start, end, outs) if len(self._items) < len(outs) else range(end - start)
         if not self.by_sample:
             batch = Batch(self.rows.structure, [out for out in outs if out is not None])
             return batch if len(good) == end - start else batch.take(good) if good else None
@@ -203,9 +195,7 @@ class RowBatcher(Batcher):
             frames = Stack(len(row), self.pipeline.pad)
             for one in row:
                 frames.add(
-                    *collate.to_arrays(
-                        self.load(self._items[index], epoch, start + place, one), self.pipeline.pad
-                    )
+                    *collate.to_arrays(self.load(self._items[index], epoch, start + place, one), self.pipeline.pad)
                 )
             return frames.batch().value()
 
@@ -213,15 +203,11 @@ class RowBatcher(Batcher):
             place, structure = good[nth], self.rows.structure
             if structure is None:
                 return start + place, field(0, place)
-            return start + place, nest.unflatten(
-                structure, [field(index, place) for index in range(len(outs))]
-            )
+            return start + place, nest.unflatten(structure, [field(index, place) for index in range(len(outs))])
 
         return self.stack(len(good), epoch, sample, lambda nth: self.rows.describe(int(samples[good[nth]])))
 
-    def _read(
-        self, task: Task, epoch: int, start: int, end: int, outs: list[AnyArray | None]
-    ) -> list[int] | range:
+    def _read(self, task: Task, epoch: int, start: int, end: int, outs: list[AnyArray | None]) -> list[int] | range:
         """The places that were read. Where the whole fails, rows are read singly to find which is at fault."""
         try:
             self.read_into(task, epoch, start, end, outs)
@@ -267,6 +253,4 @@ class PieceBatcher(Batcher):
             batch = self.fetcher.cut(task, epoch, start, end)
         except Unusable as error:
             raise Unlocated(error).at("Batching", self.describe(task, epoch, start, end)) from None
-        return self.map_rows(
-            batch, epoch, start, lambda row: self.describe(task, epoch, start + row, start + row + 1)
-        )
+        return self.map_rows(batch, epoch, start, lambda row: self.describe(task, epoch, start + row, start + row + 1))

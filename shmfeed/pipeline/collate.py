@@ -61,9 +61,7 @@ def to_arrays(value: Any, pad: Any) -> Batch:
 def to_batch(value: Any, pad: Any) -> Batch:
     structure, leaves = batch = to_arrays(value, pad)
     if len({len(leaf) for leaf in leaves if leaf.ndim}) > 1:
-        shapes = ", ".join(
-            f"{path} is {leaf.shape}" for path, leaf in zip(nest.paths(structure), leaves, strict=True)
-        )
+        shapes = ", ".join(f"{path} is {leaf.shape}" for path, leaf in zip(nest.paths(structure), leaves, strict=True))
         raise Unusable(f"its fields have different row counts: {shapes:.400}. Give each the same first axis")
     return batch
 
@@ -127,9 +125,7 @@ def _to_array(value: Any, pad: Any) -> AnyArray:
             value = value.toarray()
         array: AnyArray = np.asarray(value.detach() if hasattr(value, "detach") else value)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise Unusable(
-            f"is a {type(value).__name__} that NumPy cannot take ({error}). Return an array"
-        ) from None
+        raise Unusable(f"is a {type(value).__name__} that NumPy cannot take ({error}). Return an array") from None
     if array.dtype.kind == "T":
         array = array.astype(object)
     if not array.dtype.hasobject:
@@ -138,9 +134,7 @@ def _to_array(value: Any, pad: Any) -> AnyArray:
         return array
     if array.dtype != object or not array.ndim:
         what = "None" if value is None else f"a {type(value).__name__}"
-        raise Unusable(
-            f"is {what}, which cannot be shared. Return arrays, numbers or text, in tuples and dicts"
-        )
+        raise Unusable(f"is {what}, which cannot be shared. Return arrays, numbers or text, in tuples and dicts")
     return _to_array(list(array), pad)
 
 
@@ -158,9 +152,7 @@ def concatenate(parts: Sequence[AnyArray], pad: Any) -> AnyArray:
         return np.concatenate(parts, dtype=dtype, casting="unsafe")
     one, other = sorted(shapes, key=lambda shape: (len(shape), shape))[:: len(shapes) - 1]
     if pad is None or len(one) != len(other):
-        remedy = (
-            "Set pad=VALUE to pad them" if len(one) == len(other) else "Give them the same number of axes"
-        )
+        remedy = "Set pad=VALUE to pad them" if len(one) == len(other) else "Give them the same number of axes"
         raise Unusable(f"is ragged: samples have the shapes {one} and {other}. {remedy}, or resize them")
     out = np.full((sum(map(len, parts)), *map(max, zip(*shapes, strict=True))), _filler(pad, dtype), dtype)
     start = 0
@@ -197,9 +189,7 @@ def join(parts: Sequence[Batch], pad: Any) -> Batch:
         return parts[0]
     structure = parts[0].structure
     fields = zip(*(conform(structure, *part) for part in parts), strict=True)
-    return Batch(
-        structure, [_named(structure, index, concatenate, field, pad) for index, field in enumerate(fields)]
-    )
+    return Batch(structure, [_named(structure, index, concatenate, field, pad) for index, field in enumerate(fields)])
 
 
 class Stack:
@@ -237,9 +227,7 @@ class Stack:
         for index, field in enumerate(self._fields):
             if type(field) is list:
                 sizes = enumerate(zip(*(row.shape for row in field), strict=False), 1)
-                self.ragged[nest.paths(self._structure)[index]] = [
-                    axis for axis, seen in sizes if len(set(seen)) > 1
-                ]
+                self.ragged[nest.paths(self._structure)[index]] = [axis for axis, seen in sizes if len(set(seen)) > 1]
                 field = _named(self._structure, index, stack, field, self._pad)
             leaves.append(field[: self.count])
         return Batch(self._structure, leaves)

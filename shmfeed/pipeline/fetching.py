@@ -24,9 +24,7 @@ Outs = Sequence[AnyArray | None]
 
 def held_batches(arena: AnyArray, held: Held) -> list[Batch]:
     runs = layout.read(held.layout, arena[held.offset : held.offset + held.size])
-    return [
-        Batch(run.structure, list(leaves)) for run, columns in runs for leaves in zip(*columns, strict=True)
-    ]
+    return [Batch(run.structure, list(leaves)) for run, columns in runs for leaves in zip(*columns, strict=True)]
 
 
 class Direct:
@@ -86,9 +84,7 @@ class Mixer:
             counts = (np.array(phase.rows) - residues + self._moduli - 1) // self._moduli
             self._owners = np.arange(len(counts), dtype=np.min_scalar_type(len(counts))).repeat(counts)
             self._firsts = residues - (counts.cumsum() - counts) * self._moduli
-            self._permutation = Permutation(
-                len(self._owners), derive(self._seed, Stage.MIX, epoch, phase.number)
-            )
+            self._permutation = Permutation(len(self._owners), derive(self._seed, Stage.MIX, epoch, phase.number))
 
 
 class Blocks(Direct):
@@ -161,9 +157,7 @@ class Blocks(Direct):
                     continue
                 target = out[done : done + len(rows)]
                 if index in self._starts:
-                    table = np.ndarray(
-                        (len(self.arena) // column.row_bytes, column.row_bytes), np.uint8, self.arena
-                    )
+                    table = np.ndarray((len(self.arena) // column.row_bytes, column.row_bytes), np.uint8, self.arena)
                     places = self._first_row(index, offsets).take(owners) + rows
                     table.take(places, 0, target.reshape(len(rows), -1).view(np.uint8), "clip")
                 else:
@@ -193,7 +187,7 @@ class Pieces:
             phases = task.phases_over(start, end)
             parts = [self._rows(task, p, 0, slice(max(start - p.start, 0), end - p.start)) for p in phases]
             return collate.join(parts, self._pad)
-        parts, places = [], []
+        parts, places = [], list[Indices]()
         for phase, owners, rows in self._mixer.spans(task, epoch, start, end):
             order = owners.argsort(kind="stable")
             places.append(order + sum(map(len, places)))
@@ -213,8 +207,4 @@ class Pieces:
     def blocks_at(self, task: Task, epoch: int, start: int, end: int) -> list[tuple[int, int]]:
         """The block and row of each position."""
         spans = self._mixer.spans(task, epoch, start, end)
-        return [
-            (p.blocks[o], row)
-            for p, owners, rows in spans
-            for o, row in zip(owners, rows.tolist(), strict=True)
-        ]
+        return [(p.blocks[o], row) for p, owners, rows in spans for o, row in zip(owners, rows.tolist(), strict=True)]

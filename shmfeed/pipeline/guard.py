@@ -1,7 +1,6 @@
 """Every call into user code goes through here: seeded, timed, marked in case it kills the worker, and caught."""
 
 import resource
-import struct
 import traceback
 from collections.abc import Callable, Iterable
 from time import perf_counter
@@ -34,22 +33,16 @@ class Guard:
         """Look again, after user code has run and may have made some."""
         self._seeder = Seeder(self._roots)
 
-    def call(
-        self, spot: Spot, epoch: int, position: int, function: Callable[..., Any], *arguments: Any
-    ) -> Any:
+    def call(self, spot: Spot, epoch: int, position: int, function: Callable[..., Any], *arguments: Any) -> Any:
         if self.poison and spot in self.poison:
             raise Unlocated(self.poison[spot])
         SPOT.pack_into(self.marker, 0, *spot)
         began = perf_counter()
-        self._seeder.seed(
-            derive(self.seed, spot[0], epoch, position, spot[1] if spot[0] == Stage.GENERATE else 0)
-        )
+        self._seeder.seed(derive(self.seed, spot[0], epoch, position, spot[1] if spot[0] == Stage.GENERATE else 0))
         try:
             return function(*arguments)
         except BaseException as error:
-            lines = traceback.format_exception(
-                type(error), error, error.__traceback__ and error.__traceback__.tb_next
-            )
+            lines = traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
             summary = f"{type(error).__name__}: {error}"
             raise Unlocated(f"{summary:.500}\n\n{''.join(lines)[-MAX_TRACEBACK:]}") from None
         finally:
@@ -70,9 +63,7 @@ class Guard:
             after, took = resource.getrusage(resource.RUSAGE_SELF), perf_counter() - began
             # Time off the processor is the disk's only if we slept, and were not merely pushed aside.
             if after.ru_nvcsw > before.ru_nvcsw:
-                blocked = max(
-                    took - (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime), 0.0
-                )
+                blocked = max(took - (after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime), 0.0)
                 self.disk_seconds += blocked
                 took -= blocked
             self.decode_seconds += took * decoded

@@ -60,9 +60,7 @@ class Lanes:
                 item = self._guard.call(spot, pull.epoch, lane.position + 1, next, lane.iterator, _END)
                 lane.pending = None if item is _END else collate.to_batch(item, self._pad)
             except (Unlocated, Unusable) as error:
-                raise Unlocated(error).at(
-                    "The generator", self._source.describe(pull.lane, lane.position)
-                ) from None
+                raise Unlocated(error).at("The generator", self._source.describe(pull.lane, lane.position)) from None
             finally:
                 if lane.pending is None:
                     self._lanes.pop((pull.run, pull.epoch, pull.lane), None)
@@ -74,9 +72,7 @@ class Lanes:
         where = self._source.describe(pull.lane, 0)
         try:
             spot = Stage.GENERATE, pull.lane, -1
-            iterator: Iterator[Any] = self._guard.call(
-                spot, pull.epoch, 0, lambda: iter(function(*arguments))
-            )
+            iterator: Iterator[Any] = self._guard.call(spot, pull.epoch, 0, lambda: iter(function(*arguments)))
         except Unlocated as error:
             raise error.at("The generator", where) from None
         if shards is None and self._latest.get(pull.lane) is iterator and not hasattr(iterator, "__len__"):

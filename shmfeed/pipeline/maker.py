@@ -37,9 +37,7 @@ class Maker:
         self.reading: Reading | None = None
         self.batcher: RowBatcher | PieceBatcher
         generated, shuffle = isinstance(source, user.Generated), bool(pipeline.shuffle)
-        self.items = (
-            [] if generated else [c.shards[0] for c in source.columns if isinstance(c.shards[0], user.Items)]
-        )
+        self.items = [] if generated else [c.shards[0] for c in source.columns if isinstance(c.shards[0], user.Items)]
         code = [source.function, source.shards] if generated else [items.owner for items in self.items]
         self.guard = Guard(pipeline.seed, [*code, pipeline.order, pipeline.map_sample, pipeline.map_batch])
         if generated or (pipeline.whole and pipeline.batch_size):
@@ -50,9 +48,7 @@ class Maker:
             kind = Direct if self.reading.edges is None else Blocks
             self.batcher = RowBatcher(pipeline, self.guard, kind(self.reading, pipeline.seed, shuffle))
         #: Whether rows are read straight into their region, with no user code between.
-        self.plain = isinstance(self.batcher, RowBatcher) and not (
-            self.batcher.by_sample or pipeline.map_batch
-        )
+        self.plain = isinstance(self.batcher, RowBatcher) and not (self.batcher.by_sample or pipeline.map_batch)
         #: What every task fails with, once a hook has failed.
         self.broken: ShmfeedError | None = None
 
@@ -93,9 +89,7 @@ class Maker:
             return result if hasattr(result, "__array__") or not hasattr(result, "__iter__") else list(result)
 
         try:
-            order = to_indices(
-                self.guard.call((Stage.ORDER, 0, epoch), epoch, 0, listed), len(self.pipeline.source)
-            )
+            order = to_indices(self.guard.call((Stage.ORDER, 0, epoch), epoch, 0, listed), len(self.pipeline.source))
         except (Unlocated, SelectionError) as error:
             raise Unlocated(error).at("order", f"epoch {epoch}") from None
         if not len(order):
@@ -124,9 +118,7 @@ class Maker:
         except ShmfeedError as error:
             extra["failure"] = Failure.of(error)
         except Exception:
-            extra["failure"] = Failure.of(
-                ServerError(f"A worker failed on {task.work}:\n{traceback.format_exc()}")
-            )
+            extra["failure"] = Failure.of(ServerError(f"A worker failed on {task.work}:\n{traceback.format_exc()}"))
         writer = self._writer
         seconds = perf_counter() - began, guard.disk_seconds, guard.decode_seconds, guard.user_seconds
         return Done(
@@ -197,9 +189,7 @@ class Maker:
             else:
                 for index in range(count):
                     start = cut.start + index * cut.stride
-                    self.batcher.read_into(
-                        task, cut.epoch, start, start + cut.size, [out[index] for out in outs]
-                    )
+                    self.batcher.read_into(task, cut.epoch, start, start + cut.size, [out[index] for out in outs])
         except BaseException as error:
             self._writer = layout.Writer(self._writer.region)
             if isinstance(error, DataError):

@@ -18,11 +18,12 @@ LOOK_AHEAD = 4096
 
 def _noise(key: int, count: int) -> AnyArray:
     """SplitMix64."""
-    state = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    state: AnyArray = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         state ^= state >> np.uint64(shift)
         state *= np.uint64(factor)
-    return state ^ (state >> np.uint64(31))
+    state ^= state >> np.uint64(31)
+    return state
 
 
 class Permutation:
@@ -31,9 +32,9 @@ class Permutation:
         self._start, self._known = 0, np.empty(0, np.int64)
         if length <= 1 << TABLE_BITS:
             low = np.uint64((1 << TABLE_BITS) - 1)
-            self._known = (
-                np.sort(_noise(key, length) & ~low | np.arange(length, dtype=np.uint64)) & low
-            ).view(np.int64)
+            self._known = (np.sort(_noise(key, length) & ~low | np.arange(length, dtype=np.uint64)) & low).view(
+                np.int64
+            )
         else:
             # A position is two digits, and each round adds a random function of one to the other. The low digit
             # is a power of two, and the high one is rounded up, so few results fall outside and need another go.

@@ -69,9 +69,7 @@ def last_digests(maker: Maker, items: Items, rows: tuple[int, ...]) -> tuple[int
         try:
             # A call may make a generator that the next needs seeded.
             maker.guard.find_generators()
-            digests.append(
-                collate.to_arrays(maker.batcher.load(items, 0, 0, row), maker.pipeline.pad).digest()
-            )
+            digests.append(collate.to_arrays(maker.batcher.load(items, 0, 0, row), maker.pipeline.pad).digest())
         except (Unlocated, Unusable):
             return 0, 0
     return digests[-2], digests[-1]
@@ -101,9 +99,7 @@ def make_plan(maker: Maker, trial: Trial) -> Plan:
     else:
         total = len(source if fetcher.first_order is None else fetcher.first_order)
         fields |= _row_fields(maker, fetcher, min(unit, total), width)
-    fields["divisible"] = fields.get(
-        "divisible", pipeline.map_sample is not None and pipeline.batch_size is not None
-    )
+    fields["divisible"] = fields.get("divisible", pipeline.map_sample is not None and pipeline.batch_size is not None)
     return Plan(
         _info(maker, trial, fields, total),
         seed=pipeline.seed,
@@ -125,9 +121,7 @@ def _row_fields(maker: Maker, fetcher: Direct, size: int, width: int) -> dict[st
     }
     if maker.plain:
         fields["row_bytes"] = layout.size_of((column.row_shape, column.dtype) for column in columns)
-        fields["batch_bytes"] = layout.size_of(
-            ((size, *column.row_shape), column.dtype) for column in columns
-        )
+        fields["batch_bytes"] = layout.size_of(((size, *column.row_shape), column.dtype) for column in columns)
         fields["batch_seconds"] = fields["batch_bytes"] / DECODE_BYTES_A_SECOND * maker.batcher.decodes
     if fetcher.first_order is not None:
         fields |= {"route": "listed", "blocks": 2, "block_bytes": fetcher.first_order.nbytes}

@@ -41,17 +41,13 @@ class Reading:
     blocked: tuple[int, ...] = ()
 
     def replace_column(self, index: int, column: Column) -> None:
-        self.rows = replace(
-            self.rows, columns=(*self.rows.columns[:index], column, *self.rows.columns[index + 1 :])
-        )
+        self.rows = replace(self.rows, columns=(*self.rows.columns[:index], column, *self.rows.columns[index + 1 :]))
 
     def give_random_access(self, index: int, *, only_required: bool = False) -> None:
         column = self.rows.columns[index]
         small = self.held_bytes + _stored_bytes(column) <= MAX_HELD
         shards = [
-            self._unpack(shard, small)
-            if shard.must_unpack or (shard.chunk_rows > 1 and not only_required)
-            else shard
+            self._unpack(shard, small) if shard.must_unpack or (shard.chunk_rows > 1 and not only_required) else shard
             for shard in column.shards
         ]
         self.replace_column(index, replace(column, shards=tuple(shards)))
@@ -111,18 +107,13 @@ def _leader(rows: Rows, pipeline: Pipeline) -> int | None:
     if pipeline.order or rows.slides:
         return None
     widths = [0 if column.dtype.hasobject else column.row_bytes for column in rows.columns]
-    chunked = [
-        i for i, column in enumerate(rows.columns) if column.chunk_rows > 1 and 16 * widths[i] > max(widths)
-    ]
+    chunked = [i for i, column in enumerate(rows.columns) if column.chunk_rows > 1 and 16 * widths[i] > max(widths)]
     if chunked:
         leader = max(chunked, key=widths.__getitem__)
         column = rows.columns[leader]
         chunk_rows = min(column.chunk_rows, len(column))
         mixed = min(window.WIDTH if pipeline.shuffle else 8, -(-len(column) // chunk_rows))
-        fits = (
-            mixed * chunk_rows * sum(widths[i] for i in chunked) <= MAX_WINDOW
-            and chunk_rows <= MAX_BLOCK_ROWS
-        )
+        fits = mixed * chunk_rows * sum(widths[i] for i in chunked) <= MAX_WINDOW and chunk_rows <= MAX_BLOCK_ROWS
         return leader if fits or pipeline.shuffle_window else None
     leader = widths.index(max(widths))
     column = rows.columns[leader]
@@ -133,9 +124,7 @@ def _leader(rows: Rows, pipeline: Pipeline) -> int | None:
 def _divide(reading: Reading, leader: int, shuffled: bool) -> None:
     column = reading.rows.columns[leader]
     steps = [_block_rows(shard, column.row_bytes) for shard in column.shards]
-    starts = [
-        np.arange(low, high, step) for (low, high), step in zip(pairwise(column.edges), steps, strict=True)
-    ]
+    starts = [np.arange(low, high, step) for (low, high), step in zip(pairwise(column.edges), steps, strict=True)]
     edges, length = np.concatenate([*starts, column.edges[-1:]]), len(column)
     if column.unbroken():
         edges = (edges - column.locate(np.zeros(1, np.int64))).clip(0, length)

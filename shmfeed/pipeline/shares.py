@@ -33,8 +33,7 @@ class Share:
             if not self.rounds:
                 raise UsageError(
                     f"Only {left} rows {'remain' if view.base else 'exist'} for {view.world_size} ranks, and each "
-                    "needs at least one. Use fewer ranks"
-                    + (", or resume at the next epoch." if view.base else ".")
+                    "needs at least one. Use fewer ranks" + (", or resume at the next epoch." if view.base else ".")
                 )
             self.rounds, self.tail = self.rounds - 1, self.tail + self.round
         self.steps = self.rounds + bool(self.tail)

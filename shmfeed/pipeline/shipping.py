@@ -38,9 +38,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 # An attribute left from a `with` block. It is no more usable there than here.
                 return type(None), ()
             if obj.file.driver in ("core", "fileobj"):
-                raise UsageError(
-                    f"The HDF5 file {obj.file.filename} is not open by path, so workers cannot reopen it."
-                )
+                raise UsageError(f"The HDF5 file {obj.file.filename} is not open by path, so workers cannot reopen it.")
             if obj.file.mode != "r":
                 obj.file.flush()
             name = None if isinstance(obj, h5py.File) else obj.name
@@ -81,9 +79,7 @@ def ship(pipeline: object) -> int:
             raise
         except Exception as error:
             path, part = _culprit(pipeline, "pipeline", set(), 0)
-            advice = (
-                "use shmfeed.generator(lambda: gen(args))" if hasattr(part, "gi_frame") else "or leave it out"
-            )
+            advice = "use shmfeed.generator(lambda: gen(args))" if hasattr(part, "gi_frame") else "or leave it out"
             raise UsageError(
                 f"The pipeline cannot be sent to the workers: {path}, a {type(part).__name__}, cannot be pickled "
                 f"({error}). Create it inside the function that uses it, {advice}."
@@ -117,13 +113,9 @@ def _parts(obj: Any) -> list[tuple[str, Any]]:
         cells = zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True)
         used = [(name, cell.cell_contents) for name, cell in cells]
         used += [(name, obj.__globals__[name]) for name in obj.__code__.co_names if name in obj.__globals__]
-        return [(f" (which uses {name!r})", part) for name, part in used] + [
-            (".__defaults__", obj.__defaults__)
-        ]
+        return [(f" (which uses {name!r})", part) for name, part in used] + [(".__defaults__", obj.__defaults__)]
     if isinstance(obj, dict | list | tuple):
-        return [
-            (f"[{key!r}]", part) for key, part in (obj.items() if isinstance(obj, dict) else enumerate(obj))
-        ]
+        return [(f"[{key!r}]", part) for key, part in (obj.items() if isinstance(obj, dict) else enumerate(obj))]
     named = [(f".{name}", part) for name, part in getattr(obj, "__dict__", {}).items()]
     return named + [
         (f".{name}", getattr(obj, name))

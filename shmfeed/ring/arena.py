@@ -20,6 +20,4 @@ def attach(descriptor: int, *, writable: bool = True) -> memoryview:
 def copy_on_write(descriptor: int, offset: int, size: int) -> memoryview:
     """A view whose writes nobody else sees."""
     skip = offset % mmap.ALLOCATIONGRANULARITY
-    return memoryview(mmap.mmap(descriptor, skip + size, access=mmap.ACCESS_COPY, offset=offset - skip))[
-        skip:
-    ]
+    return memoryview(mmap.mmap(descriptor, skip + size, access=mmap.ACCESS_COPY, offset=offset - skip))[skip:]

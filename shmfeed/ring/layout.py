@@ -55,9 +55,8 @@ def _name(dtype: np.dtype[Any]) -> str:
 def _dtype(name: str) -> np.dtype[Any]:
     if name.startswith("ml_dtypes."):
         import_module("ml_dtypes")
-    dtype = np.lib.format.descr_to_dtype(
-        ast.literal_eval(name) if name.startswith("[") else name.removeprefix("ml_dtypes.")
-    )
+    described: Any = ast.literal_eval(name) if name.startswith("[") else name.removeprefix("ml_dtypes.")
+    dtype = np.lib.format.descr_to_dtype(described)
     if dtype.hasobject:
         raise ValueError("pointers cannot be shared")
     return dtype
@@ -107,11 +106,7 @@ class Writer:
     def add(self, structure: nest.Structure, leaves: Sequence[AnyArray]) -> bool:
         """Copy a batch in, or return False if it does not fit."""
         signature = (structure, [(leaf.shape, leaf.dtype) for leaf in leaves])
-        if (
-            signature != self._signature
-            or isinstance(structure, dict)
-            and [*structure] != [*self.runs[-1].structure]
-        ):
+        if signature != self._signature or (isinstance(structure, dict) and [*structure] != [*self.runs[-1].structure]):
             return self._begin_run(structure, leaves, signature)
         if self.used + self._size > len(self.region):
             return False
@@ -129,9 +124,7 @@ class Writer:
             for index, leaf in enumerate(leaves)
             if leaf.dtype == object
         }
-        sizes = [
-            len(encoded[index]) if index in encoded else leaf.nbytes for index, leaf in enumerate(leaves)
-        ]
+        sizes = [len(encoded[index]) if index in encoded else leaf.nbytes for index, leaf in enumerate(leaves)]
         size = sum(map(aligned, sizes))
         self.largest = max(self.largest, size)
         if self.used + size > len(self.region):
@@ -169,9 +162,7 @@ def read(layout: bytes | msgspec.Raw, region: AnyArray) -> list[tuple[Run, list[
     try:
         runs = _decode(layout)
         for run in runs:
-            if not 0 < run.count <= 1 << 20 or (
-                run.fields and len(nest.paths(run.structure)) != len(run.fields)
-            ):
+            if not 0 < run.count <= 1 << 20 or (run.fields and len(nest.paths(run.structure)) != len(run.fields)):
                 raise ValueError("a run does not match its structure")
         return [(run, [_column(region, field, run.count) for field in run.fields]) for run in runs]
     except (msgspec.DecodeError, ValueError, TypeError, SyntaxError, OverflowError, RecursionError) as error:
@@ -197,9 +188,7 @@ def _zip(structure: nest.Structure, columns: Iterator[Any], count: int) -> Itera
     if structure is None:
         return iter(next(columns))
     children = structure.values() if isinstance(structure, dict) else structure
-    rows = (
-        zip(*[_zip(child, columns, count) for child in children], strict=False)
-        if children
-        else repeat((), count)
+    rows: Iterator[Any] = (
+        zip(*[_zip(child, columns, count) for child in children], strict=False) if children else repeat((), count)
     )
     return (dict(zip(structure, row, strict=True)) for row in rows) if isinstance(structure, dict) else rows

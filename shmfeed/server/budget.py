@@ -30,8 +30,8 @@ def usable_cores() -> int:
 def _limits(name: str) -> list[list[str]]:
     """The values that this process's control group, and those above it, set."""
     try:
-        own = Path("/proc/self/cgroup").read_text().rpartition("0::")[2].strip().lstrip("/")
-        files = [Path("/sys/fs/cgroup", folder, name) for folder in (own, *Path(own).parents)]
+        own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::")[2].strip().lstrip("/"))
+        files = [Path("/sys/fs/cgroup", folder, name) for folder in (own, *own.parents)]
         values = [file.read_text().split() for file in files if file.exists()]
     except OSError:
         return []
@@ -40,9 +40,7 @@ def _limits(name: str) -> list[list[str]]:
 
 def memory_limit() -> int:
     """The least of the machine's memory and a container's limit."""
-    limits = [
-        int(value[0]) for name in ("memory.max", "memory/memory.limit_in_bytes") for value in _limits(name)
-    ]
+    limits = [int(value[0]) for name in ("memory.max", "memory/memory.limit_in_bytes") for value in _limits(name)]
     return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
 
 
@@ -109,9 +107,7 @@ def divide(plan: Plan, memory: int | None, workers: int | None, *, shared: bool,
             f"memory={in_mib(memory)} is more than this machine or container allows, which is {in_mib(limit)}. "
             f"Give less, such as {in_mib(min(DEFAULT, limit // 2))}."
         )
-    count = workers or next(
-        (n for n in range(usable_cores(), 1, -1) if _cost(overhead(n), n, least) <= memory), 1
-    )
+    count = workers or next((n for n in range(usable_cores(), 1, -1) if _cost(overhead(n), n, least) <= memory), 1)
     if (needed := _cost(overhead(count), count, least)) > memory:
         blocks = f", a window of {window / 1e6:.1f} MB" if window > MIB else ""
         raise BudgetError(

@@ -25,6 +25,7 @@ from shmfeed.server.link import Link, Poller
 PR_SET_CHILD_SUBREAPER = 36
 # Deaths in a row before a process is ready, after which it is not bad luck.
 MAX_FAILED_BOOTS = 12
+MIN_BOOT_SECONDS = 10
 # A stopped process is not working, so there is no need to wait out the timeout.
 STOPPED_SECONDS = 1.0
 ENVIRONMENT = {
@@ -63,10 +64,16 @@ class Process:
     condemned: bool = False
 
 
+def _status(pid: int) -> list[str]:
+    """The fields of /proc/PID/stat from the state on, or none."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return []
+
+
 class Crew:
-    def __init__(
-        self, poller: Poller, settings: Settings, cores: int, on_plan: Callable[[Plan], None]
-    ) -> None:
+    def __init__(self, poller: Poller, settings: Settings, cores: int, on_plan: Callable[[Plan], None]) -> None:
         self._poller, self._settings, self._cores, self._on_plan = poller, settings, cores, on_plan
         self.templates: dict[int, Process] = {}
         self.workers: dict[int, Process] = {}
@@ -104,9 +111,7 @@ class Crew:
         if version not in self.templates:
             if version:
                 self._prune()
-                parent = self._template(
-                    max((earlier for earlier in self.templates if earlier < version), default=0)
-                )
+                parent = self._template(max((earlier for earlier in self.templates if earlier < version), default=0))
                 self.templates[version] = self._fork(parent, None, version)
             else:
                 self.templates[0] = self._start_root()
@@ -122,15 +127,11 @@ class Crew:
         kept.update(p.parent.version for p in self.templates.values() if p.parent and not p.ready)
         for version in self.templates.keys() - kept:
             self._kill(self.templates.pop(version))
-        self._fingerprints = {
-            version: value for version, value in self._fingerprints.items() if version in kept
-        }
+        self._fingerprints = {version: value for version, value in self._fingerprints.items() if version in kept}
 
     def _watch(self, process: Process, sock: socket.socket) -> Process:
         process.since = time.monotonic()
-        process.link = Link(
-            self._poller, sock, TO_SERVER, partial(self._hear, process), partial(self._bury, process)
-        )
+        process.link = Link(self._poller, sock, TO_SERVER, partial(self._hear, process), partial(self._bury, process))
         return process
 
     def _start_root(self) -> Process:
@@ -147,11 +148,7 @@ class Crew:
             self._roots.append(
                 subprocess.Popen(
                     [sys.executable, "-P", "-m", "shmfeed.server.template", msgspec.json.encode(boot)],
-                    pass_fds=[
-                        fd
-                        for fd in (boot.pipeline, boot.channel, boot.tether, boot.box)
-                        if isinstance(fd, int)
-                    ],
+                    pass_fds=[fd for fd in (boot.pipeline, boot.channel, boot.tether, boot.box) if isinstance(fd, int)],
                     env={"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, **ENVIRONMENT},
                     stdin=subprocess.DEVNULL,
                     start_new_session=True,
@@ -174,6 +171,7 @@ class Crew:
             dispatcher.need(slot, message.size)
         elif isinstance(message, Born):
             process.pid, process.since = message.pid, time.monotonic()
+            self._exits.pop(message.pid, None)
         elif isinstance(message, Reaped):
             self._note_exit(message.pid, message.code)
         elif isinstance(message, Ready):
@@ -192,9 +190,7 @@ class Crew:
             self._plan = ready.plan
             self._on_plan(ready.plan)
         elif ready.plan and self._plan and ready.plan.info.identity != self._plan.info.identity:
-            raise ServerError(
-                "The template died, and the pipeline is another since it was loaded again. Restart."
-            )
+            raise ServerError("The template died, and the pipeline is another since it was loaded again. Restart.")
         if self._fingerprints.setdefault(template.version, ready.fingerprint) != ready.fingerprint:
             assert self._dispatcher is not None
             self._fingerprints[template.version] = ready.fingerprint
@@ -203,9 +199,9 @@ class Crew:
                 "were run again. Draw their randomness from random, np.random or shmfeed.rng(), which are seeded."
             )
             self._dispatcher.fail(error, template.version)
-            for slot, worker in self.workers.items():
+            for worker in list(self.workers.values()):
                 if worker.version == template.version and worker.ready:
-                    self._bury(worker)
+                    self._bury(worker, blameless=True)
 
     def _note_exit(self, pid: int, code: int) -> None:
         self._exits[pid] = code
@@ -218,27 +214,20 @@ class Crew:
             with suppress(ProcessLookupError):
                 os.kill(process.pid, signal.SIGKILL)
 
-    def _status(self, pid: int) -> list[str]:
-        """The fields of /proc/PID/stat from the state on, or none."""
-        try:
-            return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-        except OSError:
-            return []
-
     def _cause(self, process: Process) -> str:
         if process.condemned:
             return f"passed the timeout of {self._settings.timeout:g} s"
-        status = self._status(process.pid)
+        status = _status(process.pid)
         if not status and process.pid not in self._exits:
             # Its template has reaped it, and is about to say how it ended.
             time.sleep(0.002)
-            for template in list(self.templates.values()):
-                template.link.drain() if template.ready else None
+            for template in [template for template in self.templates.values() if template.ready]:
+                template.link.drain()
         code = os.waitstatus_to_exitcode(int(status[-1])) if status else self._exits.get(process.pid)
         if code is None or code >= 0:
             return "died" if code is None else f"exited with status {code}"
-        hint = " (as the kernel does when memory runs out)" if code == -signal.SIGKILL else ""
-        return f"was killed by {signal.Signals(-code).name if -code in signal.Signals._value2member_map_ else f'signal {-code}'}{hint}"
+        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+        return f"was killed by {name}" + " (as the kernel does when memory runs out)" * (name == "SIGKILL")
 
     def _bury(self, process: Process, *, blameless: bool = False) -> None:
         cause, dispatcher = self._cause(process), self._dispatcher
@@ -274,32 +263,24 @@ class Crew:
                 continue
             # One that is not yet born is waiting for its parent.
             culprit = process if process.pid or process.parent is None else process.parent
-            took, limit = now - process.since, self._settings.timeout
-            if (
-                took > min(STOPPED_SECONDS, limit)
-                and culprit.link.open
-                and self._status(culprit.pid)[:1] == ["T"]
-            ):
+            took = now - process.since
+            slow = took > min(STOPPED_SECONDS, self._settings.timeout)
+            if slow and culprit.link.open and _status(culprit.pid)[:1] == ["T"]:
                 self._bury(culprit, blameless=True)
             elif process.condemned:
                 self._bury(process)
-            elif not process.pid and culprit.ready and took > max(limit, 10):
-                self._bury(process)
-            elif (
-                process.pid
-                and self._dispatcher
-                and took
-                > (
-                    limit
-                    if process.ready
-                    else max(limit + 3 * self._boot_seconds, 10)
-                    * max(process.version - (process.parent or process).version, 1)
-                )
-            ):
+            elif self._dispatcher and (process.pid or culprit.ready) and took > self._allowance(process):
                 process.condemned = True
                 if process.ready:
                     with suppress(ProcessLookupError):
                         os.kill(process.pid, signal.SIGUSR2)
+
+    def _allowance(self, process: Process) -> float:
+        """The seconds for a task, or else for starting up, which may mean running the hooks of many epochs."""
+        if process.ready:
+            return self._settings.timeout
+        epochs = max(process.version - (process.parent or process).version, 1)
+        return max(self._settings.timeout + 3 * self._boot_seconds, MIN_BOOT_SECONDS) * epochs
 
     def dismiss(self) -> None:
         """End every process, and wait until it is gone."""

@@ -146,9 +146,7 @@ class Dispatcher:
     def _finish(self, job: Job, done: Done) -> None:
         commons = self.commons
         if parts := job.parts:
-            done = replace(
-                done, skipped=[skip for part in parts.in_order() for skip in part.skipped] + done.skipped
-            )
+            done = replace(done, skipped=[skip for part in parts.in_order() for skip in part.skipped] + done.skipped)
         seconds = done.seconds[0] + sum(part.seconds[0] for part in (parts.in_order() if parts else ()))
         job.done, job.parts, job.size = done, None, 0
         job.deaths.clear()
@@ -181,9 +179,7 @@ class Dispatcher:
             return
         if parts.overflowed:
             job.store.vacate(job)
-        elif not parts.waiting and (
-            failure := next((part.failure for part in parts.in_order() if part.failure), None)
-        ):
+        elif not parts.waiting and (failure := next((part.failure for part in parts.in_order() if part.failure), None)):
             self._finish(job, Done(failure=failure))
 
     # ---- Starting jobs
@@ -205,9 +201,7 @@ class Dispatcher:
     def _convert_workers(self) -> None:
         """Idle workers of one epoch are replaced by workers of the epoch that jobs are waiting for."""
         starting = [
-            version
-            for slot, version in enumerate(self.versions)
-            if slot not in self.busy and slot not in self.idle
+            version for slot, version in enumerate(self.versions) if slot not in self.busy and slot not in self.idle
         ]
         for version in self._unserved:
             if version in starting:
@@ -238,16 +232,12 @@ class Dispatcher:
             # Nothing may take the room that an earlier job of the same stream is waiting for.
             if job.store in full or (slot is None and not hooked):
                 continue
-            if entry and (
-                failed := [block.done for block in entry.needs if block.done and not block.done.count]
-            ):
+            if entry and (failed := [block.done for block in entry.needs if block.done and not block.done.count]):
                 if not job.running:
                     self._finish(job, Done(failure=failed[0].failure))
                     self._failed = True
                 return False
-            within = (
-                self._place_batch(stream, entry, urgent) if entry else self._place_block(stream, job, urgent)
-            )
+            within = self._place_batch(stream, entry, urgent) if entry else self._place_block(stream, job, urgent)
             if self._failed:
                 return False
             if within is None:
@@ -311,9 +301,7 @@ class Dispatcher:
         """The results that hold a region, and that no client is waiting for."""
         awaited = {stream.queue[0].job for stream in self.streams if stream.waiting and stream.queue}
         jobs = {entry.job: None for stream in self.streams for entry in stream.queue if entry.job}
-        return [
-            job for job in jobs if job.offset is not None and not (job.running or job.pins or job in awaited)
-        ]
+        return [job for job in jobs if job.offset is not None and not (job.running or job.pins or job in awaited)]
 
     def _is_running(self, stream: Stream) -> bool:
         return any(entry.job.running for entry in stream.queue if entry.job)
@@ -409,15 +397,11 @@ class Dispatcher:
                 task.bad[block.tag] = block.done.bad
         part = parts.waiting.pop() if parts and parts.waiting else None
         if parts and part is not None:
-            task = replace(
-                task, offset=job.offset + part * parts.slice, size=parts.slice, part=parts.ranges[part]
-            )
+            task = replace(task, offset=job.offset + part * parts.slice, size=parts.slice, part=parts.ranges[part])
         elif parts:
             task = replace(task, parts=parts.held(job.offset))
         elif isinstance(job.work, Pull):
-            task = replace(
-                task, runs=[s.timeline.run for s in self.streams if isinstance(s.timeline, Generating)]
-            )
+            task = replace(task, runs=[s.timeline.run for s in self.streams if isinstance(s.timeline, Generating)])
         job.running += 1
         self.idle.remove(slot)
         self.busy[slot] = Assignment(job, needs, within, part)

@@ -23,8 +23,6 @@ class Estimate:
     def note(self, size: int, seconds: float, count: float) -> None:
         self.note_size(size)
         self.seconds += (seconds / count - self.seconds) / 4
-        most = min(
-            TASK_SECONDS / max(self.seconds, 1e-9), self._room / max(self.size, 1), MAX_GROUP, 4 * self.group
-        )
+        most = min(TASK_SECONDS / max(self.seconds, 1e-9), self._room / max(self.size, 1), MAX_GROUP, 4 * self.group)
         # A power of two, so that streams which start apart fall into step and share their groups.
         self.group = 1 << max(int(most).bit_length() - 1, 0)

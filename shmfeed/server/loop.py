@@ -86,10 +86,14 @@ class Server:
             self.poller.add(self.owner.fileno(), lambda _: setattr(self, "stopping", True))
         self.crew = Crew(self.poller, self.settings, budget.usable_cores(), self._planned)
         cleanup.callback(self.crew.dismiss)
-        cleanup.callback(lambda: [self.folder.remove(peer.address) for peer in self.peers])
+        cleanup.callback(self._remove_addresses)
         import zmq  # Only now, so that the template starts up meanwhile.
 
         self.zmq, self.context = zmq, zmq.Context()
+
+    def _remove_addresses(self) -> None:
+        for peer in self.peers:
+            self.folder.remove(peer.address)
 
     def _claim(self, name: str, cleanup: ExitStack) -> socket.socket:
         """The lock shows who owns a name, since a socket file outlives a crash."""
@@ -119,9 +123,7 @@ class Server:
 
     def _planned(self, plan: Plan) -> None:
         settings, shared = self.settings, self.settings.name is not None
-        self.budget = budget.divide(
-            plan, settings.memory, settings.workers, shared=shared, limit=budget.memory_limit()
-        )
+        self.budget = budget.divide(plan, settings.memory, settings.workers, shared=shared, limit=budget.memory_limit())
         self.arena = arena.create("arena", self.budget.arena)
         self.scheduler = Scheduler(plan, self.budget, shared=shared, timeout=settings.timeout)
         self.crew.hire(self.scheduler.dispatcher, self.arena)
@@ -140,11 +142,7 @@ class Server:
     def _turn(self) -> None:
         scheduler = self.scheduler
         # With nothing under way there is no timer, so an idle server uses no CPU.
-        timed = (
-            (scheduler and scheduler.dispatcher.busy)
-            or self.crew.busy
-            or any(not p.notices for p in self.peers)
-        )
+        timed = (scheduler and scheduler.dispatcher.busy) or self.crew.busy or any(not p.notices for p in self.peers)
         self.poller.poll(TICK_SECONDS if timed else None)
         self.now = now = time.monotonic()
         if now > self._checked + TICK_SECONDS / 2:
@@ -178,11 +176,7 @@ class Server:
         assert self.scheduler is not None
         pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         if uid != os.geteuid() or len(self.peers) >= MAX_CLIENTS:
-            why = (
-                "belongs to another user"
-                if uid != os.geteuid()
-                else f"has its limit of {MAX_CLIENTS} clients"
-            )
+            why = "belongs to another user" if uid != os.geteuid() else f"has its limit of {MAX_CLIENTS} clients"
             failure = Failure.of(ServerError(f"The server {why}. Start another."))
             with sock, suppress(OSError):
                 sock.sendall(protocol.frame(Welcome(protocol.VERSION, failure=Raw(encode(failure)))))

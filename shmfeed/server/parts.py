@@ -24,6 +24,5 @@ class Parts:
 
     def held(self, offset: int) -> list[Held]:
         return [
-            Held(offset + index * self.slice, self.slice, done.layout)
-            for index, done in enumerate(self.in_order())
+            Held(offset + index * self.slice, self.slice, done.layout) for index, done in enumerate(self.in_order())
         ]

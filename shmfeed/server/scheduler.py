@@ -100,9 +100,7 @@ class Scheduler:
         if number in client.streams or view.rank >= view.world_size or max(epoch, step) > 1 << 36:
             raise protocol.Misuse
         if len(client.streams) >= MAX_STREAMS:
-            error = UsageError(
-                f"{MAX_STREAMS} iterators of this feed are open at once. Let go of the old ones."
-            )
+            error = UsageError(f"{MAX_STREAMS} iterators of this feed are open at once. Let go of the old ones.")
             self.notices.append((client, Parcel(number, epoch, step, 0, False, failure=Failure.of(error))))
             return False
         client.streams[number], client.sent[number] = (
@@ -271,9 +269,7 @@ class Scheduler:
         commons, streams = self.commons, self.dispatcher.streams
         if commons.total:
             steps = commons.total / commons.plan.info.unit
-            places = {
-                stream: stream.epoch * steps / stream.view.world_size + stream.step for stream in streams
-            }
+            places = {stream: stream.epoch * steps / stream.view.world_size + stream.step for stream in streams}
             gap = CATCH_UP_SECONDS * commons.budget.workers / max(commons.batch.seconds, 1e-6)
             for stream, place in places.items():
                 stream.favoured = any(
@@ -296,6 +292,4 @@ class Scheduler:
         ]
 
     def batches_ready(self) -> int:
-        return sum(
-            sent.parcel.count for client in self.clients for queue in client.sent.values() for sent in queue
-        )
+        return sum(sent.parcel.count for client in self.clients for queue in client.sent.values() for sent in queue)

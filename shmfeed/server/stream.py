@@ -17,6 +17,7 @@ from shmfeed.server.store import Job, Store
 from shmfeed.server.timeline import Generating, Indexed, Timeline
 
 WAKEFUL = 32
+NO_STEPS = Cut(0, 0, 0, 0, 0)
 
 
 class Commons:
@@ -28,12 +29,8 @@ class Commons:
         self.total = plan.total
         self.batches = Store(budget.window, budget.arena - budget.window, keep=shared)
         # In a random order, evicting the oldest block would keep almost none until its next use.
-        self.blocks = Store(
-            0, budget.window, keep=shared or plan.keep_blocks, newest_first=plan.route == "blocks"
-        )
-        self.batch = Estimate(
-            plan.batch_bytes, plan.batch_seconds, budget.largest_batch // (2 * budget.workers + 2)
-        )
+        self.blocks = Store(0, budget.window, keep=shared or plan.keep_blocks, newest_first=plan.route == "blocks")
+        self.batch = Estimate(plan.batch_bytes, plan.batch_seconds, budget.largest_batch // (2 * budget.workers + 2))
         self.block = Estimate(plan.block_bytes, 0.0, budget.window // (16 * min(plan.blocks or 1, 32)))
         self.row = Estimate(plan.row_bytes, 0.0, 0)
         self._runs = count(1)
@@ -43,17 +40,11 @@ class Commons:
     @property
     def useful_workers(self) -> int:
         """Workers that never sleep gain nothing by outnumbering the cores, and would crowd the caches."""
-        return (
-            min(self.budget.workers, 2 * self.budget.cores)
-            if self.wakeful_tasks >= WAKEFUL
-            else self.budget.workers
-        )
+        return min(self.budget.workers, 2 * self.budget.cores) if self.wakeful_tasks >= WAKEFUL else self.budget.workers
 
     def is_reserved(self, job: Job) -> bool:
         """Whether its result reaches into the last third of the room for batches, which is never leased."""
-        return (
-            job.offset is not None and job.offset + job.extent > self.budget.arena - self.budget.largest_batch
-        )
+        return job.offset is not None and job.offset + job.extent > self.budget.arena - self.budget.largest_batch
 
     def timeline(self, epoch: int) -> Timeline | None:
         if self.plan.route == "generator":
@@ -72,7 +63,7 @@ class Entry:
     epoch: int
     step: int
     last: bool = False
-    cut: Cut = Cut(0, 0, 0, 0, 0)
+    cut: Cut = NO_STEPS
     job: Job | None = None
     phases: list[Phase] = field(default_factory=list)
     needs: list[Job] = field(default_factory=list)
@@ -240,11 +231,7 @@ class Stream:
         """Blocks to make ahead, on into the next epoch."""
         if self.timeline and not self.stopped:
             yield from self.timeline.upcoming()
-            if (
-                self.commons.plan.route == "blocks"
-                and isinstance(self.timeline, Indexed)
-                and self.timeline.nearly_over
-            ):
+            if self.commons.plan.route == "blocks" and isinstance(self.timeline, Indexed) and self.timeline.nearly_over:
                 self._following = self._following or self.commons.timeline(self.epoch + (not self._repeat))
                 yield from self._following.upcoming() if self._following else ()
 

@@ -37,9 +37,7 @@ def _import_pipeline(spec: str) -> object:
     Seeder(()).seed(0)
     home, _, attribute = spec.rpartition(":")
     sys.path.insert(0, os.path.dirname(os.path.abspath(home)) if home.endswith(".py") else os.getcwd())
-    names = (
-        runpy.run_path(home, run_name="__shmfeed__") if home.endswith(".py") else vars(import_module(home))
-    )
+    names = runpy.run_path(home, run_name="__shmfeed__") if home.endswith(".py") else vars(import_module(home))
     first, *rest = attribute.split(".")
     if first not in names:
         found = ", ".join(name for name, value in names.items() if isinstance(value, Pipeline)) or "none"
@@ -54,11 +52,7 @@ def _load(source: int | str) -> Pipeline:
     except ShmfeedError:
         raise
     except BaseException as error:
-        what = (
-            "The pipeline failed to load in the server"
-            if isinstance(source, int)
-            else f"{source} failed to import"
-        )
+        what = "The pipeline failed to load in the server" if isinstance(source, int) else f"{source} failed to import"
         raise UserCodeError(f"{what}: {type(error).__name__}: {error}\n\n{traceback.format_exc()}") from None
     if not isinstance(pipeline, Pipeline):
         raise UsageError(
@@ -74,11 +68,7 @@ def _refuse_cursors(maker: Maker, timeout: float) -> None:
         return forking.in_child(partial(planning.last_digests, maker, items, rows), tuple[int, int], timeout)
 
     for items in maker.items:
-        if (
-            len(items) > 1
-            and not isinstance(items, Files)
-            and type(items.owner) not in (list, tuple, np.ndarray)
-        ):
+        if len(items) > 1 and not isinstance(items, Files) and type(items.owner) not in (list, tuple, np.ndarray):
             # Index 1 is the one repeated, since many a cursor rewinds at index 0.
             again = fetch(items, 0, 1, 1)
             if again and again[0] != again[1] and fetch(items, 0, 1, 2 % len(items)) == again:
@@ -87,8 +77,8 @@ def _refuse_cursors(maker: Maker, timeout: float) -> None:
                     "repeat the same items. Use the index, or wrap it in shmfeed.generator."
                 )
             # The other way to depend on what came before is to reshuffle on being asked for index 0.
-            before, after = fetch(items, 1, 1) or (0, 0), again or (0, 0)
-            if len(set(before)) == len(set(after)) == 1 and before != after and 0 not in (*before, *after):
+            alone = fetch(items, 1, 1) if again and again[0] == again[1] != 0 else again
+            if alone != again and alone and alone[0] == alone[1] != 0 and fetch(items, 1, 1) == alone:
                 raise UsageError(
                     f"{items.label} walks a cursor of its own: index 1 gives another item once index 0 has been "
                     "read, which only one worker would see. Move any reshuffle into on_epoch_end."
@@ -105,15 +95,15 @@ def _prepare(maker: Maker, timeout: float) -> Plan:
         before = forking.unforkable()
         return planning.try_out(maker), forking.unforkable() == before
 
-    if not maker.plain and pipeline.source.kind != "generator":
-        # In a child first, since the user's code may crash, or start threads that a fork would not carry.
-        if result := forking.in_child(try_out, tuple[planning.Trial, bool], timeout):
-            trial, harmless = result
-            _refuse_cursors(maker, timeout)
-            if harmless:
-                # What the user's code loads on first use is then loaded once, and shared.
-                planning.try_out(maker, whole_batch=False)
-                maker.guard.find_generators()
+    # In a child first, since the user's code may crash, or start threads that a fork would not carry.
+    tries = not maker.plain and pipeline.source.kind != "generator"
+    if tries and (result := forking.in_child(try_out, tuple[planning.Trial, bool], timeout)):
+        trial, harmless = result
+        if harmless:
+            # What the user's code loads on first use is then loaded once, and shared.
+            planning.try_out(maker, whole_batch=False)
+            maker.guard.find_generators()
+        _refuse_cursors(maker, timeout)
     return planning.make_plan(maker, trial)
 
 
@@ -124,11 +114,7 @@ def _fingerprint(maker: Maker, timeout: float) -> int:
         return int.from_bytes(os.urandom(7))
 
     # In a child, since pickling writes to every object, which would unshare its page.
-    return (
-        (forking.in_child(hash_state, int, timeout) or 0)
-        if getattr(maker.pipeline.source, "hooked", ())
-        else 0
-    )
+    return (forking.in_child(hash_state, int, timeout) or 0) if getattr(maker.pipeline.source, "hooked", ()) else 0
 
 
 def _connect(descriptor: int) -> Channel[Any]:

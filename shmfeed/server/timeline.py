@@ -5,7 +5,7 @@ loaded, so a timeline may have to wait, and an epoch's length may be learnt only
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count, islice
 
@@ -82,9 +82,7 @@ class Indexed(Timeline):
     def __init__(self, store: Store, plan: Plan, epoch: int, workers: int) -> None:
         super().__init__(store)
         self._epoch, self._rows = epoch, memoryview(plan.block_rows).cast("q")
-        self._future = enumerate(
-            window.phases(plan.blocks, plan.window, derive(plan.seed, Stage.SHUFFLE, epoch))
-        )
+        self._future = enumerate(window.phases(plan.blocks, plan.window, derive(plan.seed, Stage.SHUFFLE, epoch)))
         self._ahead: deque[tuple[int, list[window.Slice], list[Job]]] = deque()
         self._depth = 2 + 2 * workers * window.LIFE // plan.window if plan.window else 2 + 2 * workers
         self._reported: set[int] = set()
@@ -133,8 +131,7 @@ class Indexed(Timeline):
     def _phase(self, number: int, slices: list[window.Slice], rows: list[int]) -> Phase:
         blocks, residues, moduli = map(list, zip(*slices, strict=True))
         size = sum(
-            (n - residue + modulus - 1) // modulus
-            for n, (_, residue, modulus) in zip(rows, slices, strict=True)
+            (n - residue + modulus - 1) // modulus for n, (_, residue, modulus) in zip(rows, slices, strict=True)
         )
         return Phase(number, self.reach, self.reach + size, blocks, rows, residues, moduli)
 
@@ -199,9 +196,7 @@ class Generating(Timeline):
             rows = done.rows[lane.used]
             job.wanted += 1
             self._enter(
-                Phase(
-                    next(self._numbers), self.reach, self.reach + rows, [job.tag], [rows], [0], [1], lane.used
-                ),
+                Phase(next(self._numbers), self.reach, self.reach + rows, [job.tag], [rows], [0], [1], lane.used),
                 [job],
             )
             lane.used += 1
@@ -225,8 +220,7 @@ class Generating(Timeline):
             self._extend(lane)
         # A lane's next group must wait for the one before it, so only the first that is missing counts.
         missing = [
-            next(((n, job) for n, job in enumerate(lane.pulls) if job.done is None), None)
-            for lane in self._lanes
+            next(((n, job) for n, job in enumerate(lane.pulls) if job.done is None), None) for lane in self._lanes
         ]
         return [job for _, job in sorted(filter(None, missing), key=lambda pair: pair[0])]
 

@@ -59,12 +59,8 @@ def _spread(axis: Any, structure: nest.Structure, keys: Any) -> list[Any]:
     if isinstance(structure, dict) and isinstance(axis, dict) and axis.keys() == structure.keys():
         return [each for key, child in structure.items() for each in _spread(axis[key], child, keys)]
     if isinstance(structure, list) and isinstance(axis, tuple | list) and len(axis) == len(structure):
-        return [
-            each for part, child in zip(axis, structure, strict=True) for each in _spread(part, child, keys)
-        ]
-    raise UsageError(
-        f"axis must be a whole number, or numbers arranged as keys={keys!r:.200}, but has {axis!r:.200}."
-    )
+        return [each for part, child in zip(axis, structure, strict=True) for each in _spread(part, child, keys)]
+    raise UsageError(f"axis must be a whole number, or numbers arranged as keys={keys!r:.200}, but has {axis!r:.200}.")
 
 
 def find(container: Container, name: str | None) -> Variable:
@@ -74,17 +70,13 @@ def find(container: Container, name: str | None) -> Variable:
         if not names:
             raise DataError(f"{path} holds no arrays, so it has no rows. Give another file.")
         if len(names) > 1:
-            raise UsageError(
-                f"{path} has several arrays, so keys must say which. {_contents(container, names)}"
-            )
+            raise UsageError(f"{path} has several arrays, so keys must say which. {_contents(container, names)}")
         name = names[0]
     if variable := _look_up(container, name):
         return variable
     names = container.names()
     if names == [""]:
-        raise UsageError(
-            f"{path} is a .npy file, whose one array has no name such as {name!r}. Leave keys out."
-        )
+        raise UsageError(f"{path} is a .npy file, whose one array has no name such as {name!r}. Leave keys out.")
     if len(names) > MAX_SHOWN:
         names = list(dict.fromkeys(difflib.get_close_matches(name[:200], names[:10_000], 5) + names))
     raise UsageError(f"{path} has no array {name!r:.200}. {_contents(container, names)}")
@@ -140,9 +132,7 @@ def infer_axes(variables: list[Variable], axes: list[Any]) -> list[Any]:
         return [option[min(lengths)][0] for option in options]
     shapes = ", ".join(f"{variable.label} is {variable.shape}" for variable in variables)
     if not lengths:
-        raise UsageError(
-            f"These share no length that could count the samples: {shapes}. Check keys, or give axis."
-        )
+        raise UsageError(f"These share no length that could count the samples: {shapes}. Check keys, or give axis.")
     raise UsageError(
         f"MATLAB files do not say which axis holds the samples, and several fit: {shapes}. "
         "Give axis=0 if samples are rows, axis=-1 if they are along the last axis, or one axis for each key."
@@ -151,18 +141,14 @@ def infer_axes(variables: list[Variable], axes: list[Any]) -> list[Any]:
 
 def _require_rows(variable: Variable) -> None:
     if not variable.shape:
-        raise DataError(
-            f"{variable.label} is a scalar, which has no rows. Choose an array with a sample axis."
-        )
+        raise DataError(f"{variable.label} is a scalar, which has no rows. Choose an array with a sample axis.")
     if not any(variable.shape) and len(variable.shape) > 1:
         raise DataError(f"{variable.label} is empty: it has no rows. Choose another key.")
 
 
 def _checked(variable: Variable, axis: int) -> int:
     if not -len(variable.shape) <= axis < len(variable.shape):
-        raise UsageError(
-            f"{variable.label} has the shape {variable.shape}, so no axis {axis}. Choose another."
-        )
+        raise UsageError(f"{variable.label} has the shape {variable.shape}, so no axis {axis}. Choose another.")
     return int(axis) % len(variable.shape)
 
 

@@ -62,9 +62,7 @@ def root() -> Path:
     return folder
 
 
-def cached(
-    files: Sequence[StoredFile], tag: str, label: str, size_hint: int, fill: Callable[[Path], None]
-) -> Path:
+def cached(files: Sequence[StoredFile], tag: str, label: str, size_hint: int, fill: Callable[[Path], None]) -> Path:
     """The folder that `fill` wrote for this state of `files` and this `tag`, written now if absent."""
     state = _state(files)
     home = root() / _hash([file.path for file in files])
@@ -166,9 +164,7 @@ def _state(files: Sequence[StoredFile]) -> list[list[Any]]:
 
 
 def _changed(name: str) -> SourceChangedError:
-    return SourceChangedError(
-        f"{name} was changed or deleted after its source was made. Make the source again."
-    )
+    return SourceChangedError(f"{name} was changed or deleted after its source was made. Make the source again.")
 
 
 def _lock(home: Path) -> Any:
@@ -219,9 +215,7 @@ def removed_afterwards(path: str) -> Iterator[None]:
     # The shell waits for a line, or for the end of its input, which this process's death brings.
     command = ["/bin/sh", "-c", 'read _; exec rm -rf -- "$1"', "sh", path]
     quiet = subprocess.DEVNULL
-    shell = subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
-    )
+    shell = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True)
     try:
         yield
     finally:

@@ -141,9 +141,7 @@ class Column:
         return (
             self.offsets is not None
             and np.array_equal(self.offsets, np.arange(len(self.offsets)))
-            and all(
-                isinstance(shard, Contiguous) and shard.stride == shard.row_bytes for shard in self.shards
-            )
+            and all(isinstance(shard, Contiguous) and shard.stride == shard.row_bytes for shard in self.shards)
         )
 
     def _one_read(self, rows: Indices) -> bool:

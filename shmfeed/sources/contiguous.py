@@ -115,7 +115,7 @@ class Contiguous(Array):
     def _fill(self, raw: AnyArray, offset: int) -> None:
         descriptor, done = self.file.descriptor(), 0
         while done < raw.size:
-            count = os.preadv(descriptor, (raw[done : done + MAX_READ],), offset + done)
+            count = os.preadv(descriptor, (raw[done : done + MAX_READ].data,), offset + done)
             if not count:
                 self.file.check()
                 raise DataError(f"{self.label} ends early, at byte {offset + done:,}. Copy the file again.")

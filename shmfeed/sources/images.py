@@ -160,7 +160,5 @@ def _check_classes(classes: Any) -> list[str] | Literal[False] | None:
         return classes
     names = list(classes) if isinstance(classes, Iterable) and not isinstance(classes, str | set) else []
     if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
-        raise UsageError(
-            f"classes must be a list of distinct folder names, or False for none, but is {classes!r:.80}."
-        )
+        raise UsageError(f"classes must be a list of distinct folder names, or False for none, but is {classes!r:.80}.")
     return list(map(str, names))

@@ -25,7 +25,7 @@ class Place(NamedTuple):
         # A private mapping is charged in full unless told otherwise, which fails for files larger than RAM.
         flags = mmap.MAP_PRIVATE | 0x4000  # MAP_NORESERVE
         mapping = mmap.mmap(self.file.descriptor(), 0, flags)
-        view = np.ndarray.__new__(np.memmap, self.shape, self.dtype, mapping, self.offset, self.strides)  # type: ignore[type-var]
+        view = np.ndarray.__new__(np.memmap, self.shape, self.dtype, mapping, self.offset, self.strides)
         view.filename, view.offset, view.mode, view._mmap = self.file.path, self.offset, "c", mapping  # type: ignore[attr-defined]
         return view
 

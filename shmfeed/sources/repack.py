@@ -93,13 +93,9 @@ def _write(columns: dict[str, Column], path: str, advance: Callable[[int], Any])
             plist = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
             plist.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
             try:
-                dataset = file.create_dataset(
-                    name, (len(column), *column.row_shape), column.dtype, dcpl=plist
-                )
+                dataset = file.create_dataset(name, (len(column), *column.row_shape), column.dtype, dcpl=plist)
             except (TypeError, ValueError) as error:
-                raise UsageError(
-                    f"HDF5 cannot hold {column.label} as {name!r}: {error}. Leave it out."
-                ) from None
+                raise UsageError(f"HDF5 cannot hold {column.label} as {name!r}: {error}. Leave it out.") from None
             offsets.append(dataset.id.get_offset() or 0)
     with open(path, "r+b") as raw:
         for offset, column in zip(offsets, columns.values(), strict=True):

@@ -104,9 +104,7 @@ class Rows:
             key = first.label.rpartition("[")[2].removesuffix("]") if "[" in first.label else ""
             described.append(f"{path}{key} {column.row_shape} {column.dtype.str}")
         text = "; ".join(described)
-        return (
-            text if len(text) <= 200 else f"{text:.180}...{xxh3_64_hexdigest(text.encode(errors='replace'))}"
-        )
+        return text if len(text) <= 200 else f"{text:.180}...{xxh3_64_hexdigest(text.encode(errors='replace'))}"
 
     def selection_digest(self) -> str:
         """Tells one choice of rows from another of the same length, by a few thousand of them."""
@@ -166,9 +164,7 @@ def _check_pairing(columns: list[Column]) -> None:
                 f"Paired shards must match one by one, but {a.label} ({len(a)} rows, of {len(one.shards)} "
                 f"shards) is paired with {b.label} ({len(b)} rows, of {len(other.shards)}). Check both lists."
             )
-    unsharded = any(
-        len(column.shards) == 1 and column.names is None for column in columns if not column.ambiguous
-    )
+    unsharded = any(len(column.shards) == 1 and column.names is None for column in columns if not column.ambiguous)
     for column in columns:
         if column.ambiguous and unsharded:
             raise UsageError(
@@ -187,6 +183,4 @@ def _check_names(one: Column, other: Column) -> None:
                 f"{min(lone)!r} of {here.label} has no file of the same name in {there.label} "
                 f"({len(lone)} lack one). Add the missing files, or pass lists of the pairs there are."
             )
-    raise DataError(
-        f"{one.label} and {other.label} list the same names in different orders. Sort both alike."
-    )
+    raise DataError(f"{one.label} and {other.label} list the same names in different orders. Sort both alike.")

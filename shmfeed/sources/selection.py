@@ -68,15 +68,11 @@ def to_offsets(length: int | Sequence[int], rows: int) -> Indices:
     """The rows of a sliding sample, counted from the first that it spans."""
     given = np.asarray(length)
     if given.dtype.kind not in "iu" or given.ndim > 1 or not given.size or (given.ndim == 0 and given < 1):
-        raise UsageError(
-            f"sliding takes a length of at least 1, or a list of row offsets, not {length!r:.60}."
-        )
+        raise UsageError(f"sliding takes a length of at least 1, or a list of row offsets, not {length!r:.60}.")
     if given.ndim:
         return given.astype(np.int64) - min(int(given.min()), 0)
     if given > rows:
-        raise UsageError(
-            f"A sliding length of {length} is longer than all {rows} rows. Use a smaller length."
-        )
+        raise UsageError(f"A sliding length of {length} is longer than all {rows} rows. Use a smaller length.")
     return np.arange(int(given))
 
 

@@ -46,9 +46,7 @@ def table(
     files = [StoredFile.at(path) for path in listing.paths]
     as_text = [_check_key(key) for key in _listed(text)]
     markers = [str(marker).strip() for marker in _listed(missing)]
-    request = Request(
-        listing.paths, fields, header, sep, decimal, as_text, markers, _check_encoding(encoding)
-    )
+    request = Request(listing.paths, fields, header, sep, decimal, as_text, markers, _check_encoding(encoding))
     label = files[0].path + (f" and {len(files) - 1} more files" if len(files) > 1 else "")
     fill = partial(process.run, request, label=label)
     folder = cache.cached(files, f"table {VERSION} {request}", label, sum(file.size for file in files), fill)
@@ -85,9 +83,7 @@ def _check_options(header: Any, sep: Any, decimal: Any) -> None:
         raise UsageError(
             f"header must be True, False or the number of lines above it (under 1000), but is {header!r:.60}."
         )
-    if sep is not None and not (
-        isinstance(sep, str) and len(sep) == 1 and "\0" < sep < "\x7f" and sep not in '"\r\n'
-    ):
+    if sep is not None and not (isinstance(sep, str) and len(sep) == 1 and "\0" < sep < "\x7f" and sep not in '"\r\n'):
         raise UsageError(f"sep must be one ASCII character, such as ';' or '\\t', but is {sep!r:.60}.")
     if decimal not in (None, ".", ","):
         raise UsageError(f"decimal must be '.' or ',', but is {decimal!r:.60}.")
@@ -98,8 +94,6 @@ def _check_encoding(encoding: Any) -> str:
         io.TextIOWrapper(io.BytesIO(), encoding)
         name = codecs.lookup(encoding).name
     except (LookupError, TypeError, ValueError):
-        raise UsageError(
-            f"encoding must name a text encoding, such as 'cp1252', but is {encoding!r:.60}."
-        ) from None
+        raise UsageError(f"encoding must name a text encoding, such as 'cp1252', but is {encoding!r:.60}.") from None
     # This one reads UTF-8 with or without a byte-order mark.
     return "utf-8-sig" if name == "utf-8" else name

@@ -77,9 +77,7 @@ def name_of(code: object) -> str:
 def hook(owner: Any, name: str) -> Callable[[], object] | None:
     """That epoch hook of an object, unless it only has Keras's empty default."""
     method = getattr(owner, name, None)
-    is_default = getattr(method, "__qualname__", "") == f"PyDataset.{name}" and method.__module__.startswith(
-        "keras"
-    )
+    is_default = getattr(method, "__qualname__", "") == f"PyDataset.{name}" and method.__module__.startswith("keras")
     return method if callable(method) and not is_default else None
 
 
@@ -95,9 +93,7 @@ def length_of(owner: Any) -> int | None:
 def _indexed(owner: Any, kind: str) -> Rows:
     name = type(owner).__name__
     if isinstance(owner, type):
-        raise UsageError(
-            f"shmfeed.{kind} got the class {owner.__name__}. Pass an instance: {owner.__name__}(...)."
-        )
+        raise UsageError(f"shmfeed.{kind} got the class {owner.__name__}. Pass an instance: {owner.__name__}(...).")
     length = length_of(owner) if hasattr(owner, "__getitem__") and not isinstance(owner, str) else None
     if length is None:
         raise UsageError(
@@ -142,9 +138,7 @@ def generator(
     if steps is not None and (not isinstance(steps, int | np.integer) or steps < 1):
         raise UsageError(f"steps must be a whole number of at least 1, but is {steps!r}.")
     if shards is not None and (isinstance(shards, str) or not isinstance(shards, Iterable)):
-        raise UsageError(
-            f"shards must be a list with a value for each call, such as range(8), not {shards!r}."
-        )
+        raise UsageError(f"shards must be a list with a value for each call, such as range(8), not {shards!r}.")
     listed = None if shards is None else list(shards)
     if listed == []:
         raise DataError("shards is empty, so the generator would yield nothing. Give at least one.")

@@ -46,7 +46,23 @@ def test_whole_batches_must_divide_among_ranks():
 
 
 # A position of format version 1, and the rows that follow it. Neither may ever change.
-SAVED = {'version': 1, 'epoch': 3, 'position': 80, 'pipeline': {'source': 'arrays', 'length': 100000, 'keys': ' () <i8', 'selection': '432477a39238ea1f', 'batch_size': 8, 'order': True, 'seed': 0, 'drop_last': False, 'window': None}, 'next_batch': None}
+SAVED = {
+    "version": 1,
+    "epoch": 3,
+    "position": 80,
+    "pipeline": {
+        "source": "arrays",
+        "length": 100000,
+        "keys": " () <i8",
+        "selection": "432477a39238ea1f",
+        "batch_size": 8,
+        "order": True,
+        "seed": 0,
+        "drop_last": False,
+        "window": None,
+    },
+    "next_batch": None,
+}
 
 
 def test_a_released_position_still_means_the_same_rows():

@@ -64,7 +64,10 @@ class Machine(RuleBasedStateMachine):
             elif isinstance(command.message, Grant):
                 task, size = self.tasks[command.slot]
                 offset = command.message.offset
-                self.tasks[command.slot] = msgspec.structs.replace(task, offset=offset or 0, size=size * (offset is not None)), None
+                self.tasks[command.slot] = (
+                    msgspec.structs.replace(task, offset=offset or 0, size=size * (offset is not None)),
+                    None,
+                )
             else:
                 self.tasks[command.slot] = command.message, 0
         for _, notice in self.scheduler.notices:
@@ -74,7 +77,11 @@ class Machine(RuleBasedStateMachine):
             else:
                 reader.inbox.append(notice)
                 if notice.region:
-                    self.leases[notice.region] = reader.client, notice, [self.memory[c] for c in self.cells(notice.offset, notice.size)]
+                    self.leases[notice.region] = (
+                        reader.client,
+                        notice,
+                        [self.memory[c] for c in self.cells(notice.offset, notice.size)],
+                    )
         self.dispatcher.commands.clear()
         self.scheduler.notices.clear()
 
@@ -188,9 +195,15 @@ class Machine(RuleBasedStateMachine):
             if parcel.region in self.leases:
                 self.check(reader, parcel)
             assert not parcel.last or reader.step + parcel.count == TOTAL // UNIT
-            reader.epoch, reader.step = (reader.epoch + 1, 0) if parcel.last else (reader.epoch, reader.step + parcel.count)
+            reader.epoch, reader.step = (
+                (reader.epoch + 1, 0) if parcel.last else (reader.epoch, reader.step + parcel.count)
+            )
             untaken = {parcel.region for other in self.readers for parcel in other.inbox}
-            held = sum(p.size for region, (client, p, _) in self.leases.items() if client is reader.client and region not in untaken)
+            held = sum(
+                p.size
+                for region, (client, p, _) in self.leases.items()
+                if client is reader.client and region not in untaken
+            )
             keep = hold and not parcel.reserved and held <= parcel.share
             released = [parcel.region] if not keep and self.leases.pop(parcel.region, None) else []
             self.request(reader.client, protocol.Took(reader.number, released, 0.0))

@@ -46,9 +46,7 @@ def test_inspect_shows_shapes_chunks_and_how_each_is_read(tmp_path):
         file.create_dataset("x", data=DATA, chunks=(3, 4, 30), compression="lzf")
         file["y\x1b[2J\nz"], file["scalar"] = np.arange(9), 1
     output = run(inspect, tmp_path / "a.h5")
-    assert (
-        "(9, 4, 30)  float32  chunks (3, 4, 30), lzf  axis 0: chunks of 3 rows, mixed in a window" in output
-    )
+    assert "(9, 4, 30)  float32  chunks (3, 4, 30), lzf  axis 0: chunks of 3 rows, mixed in a window" in output
     assert "it is a scalar" in output
     assert "\x1b" not in output and "\nz" not in output
     assert [column.row_shape for column in pasted(output).columns] == [(4, 30), ()]

@@ -63,9 +63,7 @@ def damaged(raw, rng):
             raw[at] = rng.choice([0, 1, 2, 14, 127, 255, rng.integers(256)])
         else:
             at -= at % 4
-            raw[at : at + 4] = [b"\xff" * 4, b"\xff\xff\xff\x7f", b"\x7f\xff\xff\xff", bytes(4)][
-                rng.integers(4)
-            ]
+            raw[at : at + 4] = [b"\xff" * 4, b"\xff\xff\xff\x7f", b"\x7f\xff\xff\xff", bytes(4)][rng.integers(4)]
     return raw[: rng.integers(len(raw))] if rng.random() < 0.1 else raw
 
 

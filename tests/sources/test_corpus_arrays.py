@@ -109,9 +109,7 @@ def test_mat73_sparse_matrices_equal_scipy(corpus):
             expected = np.zeros((int(group.attrs["MATLAB_sparse"]), len(group["jc"]) - 1))
             if "data" in group:
                 data = group["data"][()]
-                data = (
-                    data.view("c16") if data.dtype.names else data.astype(bool if "logical" in name else "f8")
-                )
+                data = data.view("c16") if data.dtype.names else data.astype(bool if "logical" in name else "f8")
                 expected = scipy.sparse.csc_array((data, group["ir"], group["jc"]), expected.shape).toarray()
             check_every_axis(path, name, expected)
 
@@ -124,9 +122,7 @@ def test_netcdf_files_equal_netcdf4(corpus):
         for name, masked in loaded.items():
             dtype = array_of(path, name).dtype if masked.ndim else np.dtype(float)
             assert dtype == masked.dtype or masked.dtype.kind in "iu" or not masked.ndim
-            check_every_axis(
-                path, name, masked.astype(dtype).filled(np.nan) if dtype.kind == "f" else masked.data
-            )
+            check_every_axis(path, name, masked.astype(dtype).filled(np.nan) if dtype.kind == "f" else masked.data)
 
 
 def test_a_label_vector_settles_the_axis_of_a_real_mat_file(corpus):

@@ -74,9 +74,7 @@ def test_any_layout_reads_as_h5py_reads_it(tmp_path_factory, data):
     options = {"fillvalue": 7} if dtype.kind in "iuf" and data.draw(st.booleans()) else {}
     if data.draw(st.integers(0, 5)):
         whole = data.draw(st.booleans())
-        chunks = [
-            size if whole and axis else data.draw(st.integers(1, 10)) for axis, size in enumerate(shape)
-        ]
+        chunks = [size if whole and axis else data.draw(st.integers(1, 10)) for axis, size in enumerate(shape)]
         options |= {"chunks": tuple(chunks), "maxshape": (None,) * len(shape)}
         options |= data.draw(st.sampled_from(FILTERS + FILTERS[:3]))
     written = data.draw(st.just(shape[0]) | st.integers(0, shape[0]))

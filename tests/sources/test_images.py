@@ -214,9 +214,7 @@ def test_folders_pair_by_name_whatever_the_extension(tmp_path):
         save(tmp_path / f"masks/{name}.png", np.full((3, 3), level, np.uint8))
 
     def pair():
-        return rows(
-            (images(tmp_path / "images", size=(2, 2)), images(tmp_path / "masks", size=(2, 2), mode="mask"))
-        )
+        return rows((images(tmp_path / "images", size=(2, 2)), images(tmp_path / "masks", size=(2, 2), mode="mask")))
 
     with shmfeed.start(shmfeed.Pipeline(pair(), 4, shuffle=True), workers=1) as feed:
         ((x, y),) = feed

@@ -135,9 +135,7 @@ def test_the_one_length_that_keys_share_is_the_sample_axis(save, x, y, rows):
     assert (len(source), [column.row_shape for column in source.columns]) == (50, rows)
 
 
-@pytest.mark.parametrize(
-    ("x", "y"), [((50, 50), (50, 1)), ((50, 4), (50, 4)), ((50, 1), (1, 40)), ((50, 4), None)]
-)
+@pytest.mark.parametrize(("x", "y"), [((50, 50), (50, 1)), ((50, 4), (50, 4)), ((50, 1), (1, 40)), ((50, 4), None)])
 def test_an_unclear_axis_is_asked_for_and_never_guessed(save, x, y):
     path = save(x=np.zeros(x), y=np.zeros(y or 1))
     with pytest.raises(shmfeed.UsageError, match=rf"is \({x[0]}, {x[1]}\).*[Gg]ive axis"):

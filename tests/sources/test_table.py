@@ -21,9 +21,7 @@ from shmfeed.sources.table import table
 
 def read(source):
     source = pickle.loads(pickle.dumps(source))
-    return nest.unflatten(
-        source.structure, [column.read(np.arange(len(source))) for column in source.columns]
-    )
+    return nest.unflatten(source.structure, [column.read(np.arange(len(source))) for column in source.columns])
 
 
 def lists(source):

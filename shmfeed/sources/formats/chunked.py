@@ -116,9 +116,7 @@ class Chunked(Tiled):
     def _chunk(self, place: tuple[int, ...]) -> AnyArray:
         """One chunk in our order of axes, less what an edge chunk stores beyond the array."""
         values = self._decode(place[0], self.table[place].item()).transpose(self.order)
-        return values[
-            *(slice(n - i * size) for n, i, size in zip(self.shape, place, self.chunks, strict=True))
-        ]
+        return values[*(slice(n - i * size) for n, i, size in zip(self.shape, place, self.chunks, strict=True))]
 
     def _decode(self, band: int, entry: tuple[int, int, int], out: AnyArray | None = None) -> AnyArray:
         """A chunk as it is stored, in `out` if that is given."""

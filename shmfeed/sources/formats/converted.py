@@ -73,9 +73,7 @@ class Converted(Array):
 class Reshaped(Converted):
     """As `Converted`, for a function of whole rows, which may change their shape."""
 
-    def __init__(
-        self, part: Array, convert: Callable[[AnyArray], AnyArray], shape: tuple[int, ...], tag: str
-    ) -> None:
+    def __init__(self, part: Array, convert: Callable[[AnyArray], AnyArray], shape: tuple[int, ...], tag: str) -> None:
         super().__init__([part], convert, part.dtype, tag)
         self.shape = shape
         self._measure()

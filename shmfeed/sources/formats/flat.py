@@ -248,9 +248,7 @@ def flat_variable(
                 "It is truncated or its header is damaged: copy or write it again."
             )
         order = axis_order(len(shape), axis, fortran)
-        if isinstance(packing, Plain) and (
-            array := _in_place(packing, label, offset, stored_shape, dtype, order)
-        ):
+        if isinstance(packing, Plain) and (array := _in_place(packing, label, offset, stored_shape, dtype, order)):
             return array
         return Streamed(packing, label, offset, stored_shape, dtype, order)
 

@@ -106,14 +106,10 @@ def dataset_variable(dataset: Any, label: str, reverse: bool = False, depth: int
         return ThroughH5py(address, label, dataset, order)
 
     if dataset.chunks:
-        names = [
-            name.decode(errors="replace").split(";")[0] or f"filter {code}" for code, _, _, name in filters
-        ]
+        names = [name.decode(errors="replace").split(";")[0] or f"filter {code}" for code, _, _, name in filters]
         layout = ", ".join([f"chunks {dataset.chunks[:: -1 if reverse else 1]}", *names])
     else:
-        layout = {h5py.h5d.COMPACT: "compact", h5py.h5d.VIRTUAL: "virtual"}.get(
-            plist.get_layout(), "contiguous"
-        )
+        layout = {h5py.h5d.COMPACT: "compact", h5py.h5d.VIRTUAL: "virtual"}.get(plist.get_layout(), "contiguous")
     return Variable(label, shape, native(dtype.base), layout, along)
 
 

@@ -120,9 +120,7 @@ class Tiled(Array):
             except CorruptError:
                 # Chunk by chunk, so that only the rows of the bad ones are lost.
                 for part in boxes([side.stop - side.start for side in box], self.chunks, 1):
-                    chunk = tuple(
-                        slice(a.start + b.start, a.start + b.stop) for a, b in zip(box, part, strict=True)
-                    )
+                    chunk = tuple(slice(a.start + b.start, a.start + b.stop) for a, b in zip(box, part, strict=True))
                     try:
                         yield chunk, self.read_box(chunk)
                     except CorruptError as error:

@@ -37,9 +37,7 @@ def header_of(raw: bytes) -> Header | None:
         precision, kind = divmod(code - 1000 * machine, 10)
         known = 0 <= precision < len(TYPES) and kind <= SPARSE and imaginary in (0, 1)
         if known and min(rows, columns) >= 0 and 1 < name_bytes <= MAX_NAME:
-            return Header(
-                np.dtype(order + TYPES[precision]), kind, (rows, columns), 1 + imaginary, name_bytes
-            )
+            return Header(np.dtype(order + TYPES[precision]), kind, (rows, columns), 1 + imaginary, name_bytes)
     return None
 
 

@@ -138,9 +138,7 @@ class Cursor:
         if code == UTF8:
             text = raw.decode()
             # Writers differ in whether they count characters or UTF-16 units.
-            encoding, dtype = (
-                ("utf-32-le", "<u4") if len(text) == math.prod(matrix.shape) else ("utf-16-le", "<u2")
-            )
+            encoding, dtype = ("utf-32-le", "<u4") if len(text) == math.prod(matrix.shape) else ("utf-16-le", "<u2")
             return np.frombuffer(text.encode(encoding), dtype).reshape(matrix.shape, order="F")
         return np.frombuffer(raw, self.dtype_of(code)).reshape(matrix.shape, order="F")
 
@@ -232,9 +230,7 @@ def _planes(matrix: Matrix, label: str) -> list[Variable]:
             code, size, end = cursor.tag()
             dtype = cursor.dtype_of(code)
             if size != math.prod(matrix.shape) * dtype.itemsize:
-                raise ValueError(
-                    f"a matrix claims the shape {matrix.shape}, but holds {size:,} bytes of {dtype}"
-                )
+                raise ValueError(f"a matrix claims the shape {matrix.shape}, but holds {size:,} bytes of {dtype}")
             planes.append(flat_variable(matrix.packing, label, cursor.position, matrix.shape, dtype, True))
     return planes
 

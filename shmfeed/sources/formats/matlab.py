@@ -68,9 +68,7 @@ def text_in_cell(codes: AnyArray) -> str | AnyArray:
     return found[0] if len(found) == 1 else np.array(found)
 
 
-def text_variable(
-    file: StoredFile, label: str, shape: tuple[int, ...], load: Callable[[], AnyArray]
-) -> Variable:
+def text_variable(file: StoredFile, label: str, shape: tuple[int, ...], load: Callable[[], AnyArray]) -> Variable:
     """A char matrix, as a string for each of its rows."""
     if len(shape) != 2:
         unsupported(label, "char array of more than two axes")

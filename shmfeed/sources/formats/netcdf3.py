@@ -39,9 +39,7 @@ class Header:
 
     def require(self, size: int) -> None:
         if size > self.left:
-            raise ValueError(
-                f"its header claims {size:,} more bytes, past the file's end or the limit of 16 MiB"
-            )
+            raise ValueError(f"its header claims {size:,} more bytes, past the file's end or the limit of 16 MiB")
 
     def take(self, size: int) -> bytes:
         """Everything is padded to four bytes."""
@@ -110,8 +108,6 @@ class Netcdf3(Container):
         if (entry := self.entries.get(name)) is None:
             return None
         shape = (self.records, *entry.shape[1:]) if entry.has_records else entry.shape
-        gaps = (
-            (entry.row_bytes, self.stride) if entry.has_records and self.stride != entry.row_bytes else None
-        )
+        gaps = (entry.row_bytes, self.stride) if entry.has_records and self.stride != entry.row_bytes else None
         plain = Plain(self.file, entry.start, math.prod(shape) * entry.dtype.itemsize, gaps)
         return cf.unpacked(flat_variable(plain, self.label(name), 0, shape, entry.dtype), entry.attributes)

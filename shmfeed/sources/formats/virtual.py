@@ -27,9 +27,7 @@ MAX_DEPTH = 8
 class Sources:
     def __init__(self, dataset: Any, label: str, depth: int) -> None:
         if depth > MAX_DEPTH:
-            raise DataError(
-                f"{label} is virtual more than {MAX_DEPTH} levels deep, or its own source. Rebuild it."
-            )
+            raise DataError(f"{label} is virtual more than {MAX_DEPTH} levels deep, or its own source. Rebuild it.")
         self.dataset, self.label, self.depth = dataset, label, depth
         self.path = os.path.abspath(dataset.file.filename)
         self.mappings = dataset.virtual_sources()
@@ -99,9 +97,7 @@ def with_raw_files(address: Address, dataset: Any, label: str) -> Address:
     for name, offset, size in dataset.external:
         files.append(StoredFile.at(os.path.join(prefix, name)))
         if left > 0 and files[-1].size < offset + min(size, left):
-            raise DataError(
-                f"{files[-1].path}, which holds the data of {label}, is truncated. Copy it again."
-            )
+            raise DataError(f"{files[-1].path}, which holds the data of {label}, is truncated. Copy it again.")
         left -= size
     return replace(address, files=(*address.files, *files), prefix=prefix)
 

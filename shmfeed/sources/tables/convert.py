@@ -30,9 +30,7 @@ def convert(request: Request, folder: Path, label: str) -> None:
     files = [_open(path, request) for path in request.paths]
     fields: list[Field] = request.fields or list(_shared_names(files))
     size = sum(map(os.path.getsize, request.paths))
-    with cache.progress(
-        f"Converting {label} to the cache, once", size, quiet=size < cache.ANNOUNCED_BYTES
-    ) as bar:
+    with cache.progress(f"Converting {label} to the cache, once", size, quiet=size < cache.ANNOUNCED_BYTES) as bar:
         while True:
             with suppress(LongRowError):
                 conversion = Conversion(files, fields, request.text, folder)

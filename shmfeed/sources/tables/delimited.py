@@ -77,9 +77,7 @@ class Delimited:
         def refuse(row: Any) -> str:
             refused.append(row.number - 1)
             if row.text.replace(self.layout.sep, "").strip():
-                faults[row.number - 1] = (
-                    f"has {row.actual_columns} field(s), but the table has {len(self.names)}"
-                )
+                faults[row.number - 1] = f"has {row.actual_columns} field(s), but the table has {len(self.names)}"
             return "skip" if len(faults) <= MAX_MALFORMED else "error"
 
         def pass_refused(below: int, kept: Indices) -> None:

@@ -127,9 +127,7 @@ def _choose(lines: list[str], path: str, request: Request) -> Reading:
         if (reading := _read(lines, sep, request)) and (reading.width > 1 or request.sep)
     ]
     single = None if request.sep else _read(lines, NO_SEPARATOR, request)
-    readings = [reading for reading in readings if reading.named] or (
-        [] if single and single.named else readings
-    )
+    readings = [reading for reading in readings if reading.named] or ([] if single and single.named else readings)
     if not readings:
         if single is None:
             raise DataError(f"{path} is empty: it has no rows. Give a file with at least one.")
@@ -210,7 +208,6 @@ def _decimal_mark(body: list[list[str]], places: set[int], sep: str, path: str) 
     # Where semicolons separate fields, a point often separates thousands.
     if doubtful and ("," in doubtful or sep == ";"):
         raise DataError(
-            f"In {path}, the mark in {doubtful!r} could set off decimals or thousands. "
-            'Pass decimal="." or decimal=",".'
+            f'In {path}, the mark in {doubtful!r} could set off decimals or thousands. Pass decimal="." or decimal=",".'
         )
     return None

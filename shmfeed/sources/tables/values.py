@@ -68,9 +68,7 @@ class Values:
             return Sighting(column[place].as_py(), partial(origin.where, int(records[place])))
 
         spelling = origin.spelling
-        typed = (
-            self._from_parquet(column, sight) if spelling is None else self._parse(column, spelling, sight)
-        )
+        typed = self._from_parquet(column, sight) if spelling is None else self._parse(column, spelling, sight)
         if typed is None or self.dtype == TEXT:
             self.dtype, self.row_shape = TEXT, ()
             text = column.cast(pa.large_string()).fill_null("")
@@ -141,9 +139,7 @@ class Values:
                     f"does not have {self.row_shape[0]} values. Pad them, or leave the column out."
                 )
         tests = "integer", "floating", "boolean", "decimal", "null", "timestamp", "date", "duration"
-        if not any(getattr(pa.types, f"is_{test}")(kind) for test in tests) or (
-            self.as_text and kind != column.type
-        ):
+        if not any(getattr(pa.types, f"is_{test}")(kind) for test in tests) or (self.as_text and kind != column.type):
             raise DataError(
                 f"The column {self.key!r} holds {column.type} at {sight(0).where()}, which fits no array. "
                 "Name the other columns in columns=."
@@ -197,14 +193,10 @@ def _respell(text: Any, decimal: str | None) -> Any:
         text = pc.replace_substring(pc.replace_substring_regex(text, r"^\+([0-9.,])", r"\1"), "\u2212", "-")
     for grouper in filter(present.__contains__, groupers):
         pattern = f"^-?[1-9][0-9]{{0,2}}([{grouper}][0-9]{{3}})+([{decimal or '.'}][0-9]*)?$"
-        text = pc.if_else(
-            pc.match_substring_regex(text, pattern), pc.replace_substring(text, grouper, ""), text
-        )
+        text = pc.if_else(pc.match_substring_regex(text, pattern), pc.replace_substring(text, grouper, ""), text)
     if decimal == ",":
         # A point that is left over is no decimal mark here, and must not be read as one.
-        text = pc.replace_substring(
-            pc.replace_substring(text, ".", "?") if "." in present else text, ",", "."
-        )
+        text = pc.replace_substring(pc.replace_substring(text, ".", "?") if "." in present else text, ",", ".")
     return text
 
 
