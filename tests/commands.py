@@ -6,9 +6,11 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
+import pytest
 
 BIN = Path(sys.executable).parent
 DEPLOY = Path(__file__).resolve().parents[1] / "deploy"
@@ -58,6 +60,24 @@ def until(condition, seconds=60):
         assert time.monotonic() < deadline
         time.sleep(0.02)
     return value
+
+
+@contextmanager
+def loopback_only():
+    """A command prefix that gives a network of loopback alone: the frameworks listen on every interface."""
+    command = [
+        "unshare",
+        "--user",
+        "--map-root-user",
+        "--net",
+        "sh",
+        "-c",
+        "ip link set lo up && echo && cat",
+    ]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        if not holder.stdout.readline():
+            pytest.skip("this user may not make a network namespace")
+        yield ["nsenter", "--target", holder.pid, "--user", "--net", "--preserve-credentials"]
 
 
 def with_tools(**variables):

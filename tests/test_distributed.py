@@ -5,7 +5,6 @@ each row was trained on, after all that the framework did to divide the batches 
 """
 
 import json
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -13,7 +12,7 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
-from commands import DEPLOY, script, with_tools
+from commands import DEPLOY, loopback_only, script, with_tools
 
 ROWS, EPOCHS = 53, 2
 
@@ -22,11 +21,10 @@ def needs(module):
     return pytest.mark.skipif(not find_spec(module), reason=f"{module} is not installed")
 
 
-def free_ports(count):
-    with ExitStack() as stack:
-        return [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
-        ]
+@pytest.fixture
+def offline():
+    with loopback_only() as prefix:
+        yield prefix
 
 
 def run_together(folder, *launches):
@@ -70,7 +68,7 @@ dist.destroy_process_group()
 
 
 @needs("torch")
-def test_torchrun_on_two_nodes_with_a_server_each(tmp_path):
+def test_torchrun_on_two_nodes_with_a_server_each(tmp_path, offline):
     script(tmp_path / "data.py", f"train = shmfeed.Pipeline(np.arange({ROWS}), 4, shuffle=True)")
     script(tmp_path / "train.py", DDP)
     command = [
@@ -84,9 +82,11 @@ def test_torchrun_on_two_nodes_with_a_server_each(tmp_path):
         "--nproc-per-node",
         2,
     ]
-    command += ["--master-addr", "127.0.0.1", "--master-port", *free_ports(1)]
+    command += ["--master-addr", "127.0.0.1", "--master-port", 29500]
     variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    run_together(tmp_path, *(([*command, "--node-rank", node, "train.py"], variables) for node in range(2)))
+    run_together(
+        tmp_path, *(([*offline, *command, "--node-rank", node, "train.py"], variables) for node in range(2))
+    )
     servers = [int(np.load(tmp_path / f"rank{rank}.npz")["server"]) for rank in range(4)]
     assert servers[0] == servers[1] != servers[2] == servers[3]
     for rank in range(4):
@@ -169,9 +169,9 @@ np.save(f"counts{{strategy.cluster_resolver.task_id}}", counts)
 
 
 @needs("tensorflow")
-def test_a_custom_loop_under_multi_worker_mirrored_strategy(tmp_path):
-    command = [sys.executable, script(tmp_path / "train.py", MULTI_WORKER)]
-    cluster = {"worker": [f"127.0.0.1:{port}" for port in free_ports(2)]}
+def test_a_custom_loop_under_multi_worker_mirrored_strategy(tmp_path, offline):
+    command = [*offline, sys.executable, script(tmp_path / "train.py", MULTI_WORKER)]
+    cluster = {"worker": [f"127.0.0.1:{port}" for port in (29500, 29501)]}
     configs = [json.dumps({"cluster": cluster, "task": {"type": "worker", "index": i}}) for i in range(2)]
     run_together(tmp_path, *((command, {"TF_CONFIG": config}) for config in configs))
     for worker in range(2):

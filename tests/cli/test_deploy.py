@@ -8,7 +8,19 @@ import subprocess
 import sys
 
 import pytest
-from commands import BIN, COMMAND, DEPLOY, alive, family, run, script, status, until, with_tools
+from commands import (
+    BIN,
+    COMMAND,
+    DEPLOY,
+    alive,
+    family,
+    loopback_only,
+    run,
+    script,
+    status,
+    until,
+    with_tools,
+)
 
 import shmfeed
 
@@ -74,9 +86,12 @@ def test_the_torchrun_launcher_stops_its_server_however_training_ends(folder, ba
         open("began", "w").close()
         time.sleep(600) if {terminated} else sys.exit(3)
     """
-    torchrun = ["--master-addr", "127.0.0.1", "--master-port", 0, script("train.py", body)]
-    launcher = background(DEPLOY / "torchrun.sh", "data:train", "--", *torchrun, env=with_tools())
-    until(lambda: os.path.exists("began") or launcher.poll() is not None)
+    torchrun = ["--master-addr", "127.0.0.1", script("train.py", body)]
+    with loopback_only() as prefix:
+        launcher = background(
+            *prefix, DEPLOY / "torchrun.sh", "data:train", "--", *torchrun, env=with_tools()
+        )
+        until(lambda: os.path.exists("began") or launcher.poll() is not None)
     processes = family(launcher.pid) if terminated else []
     if terminated:
         launcher.terminate()

@@ -86,7 +86,7 @@ def test_data_files_are_served_as_their_flags_say():
         Image.new("L", (9, 9), 50 + label).save(f"pets/{name}/0.png")
     serve("pets", "--size", 4, 6, "--mode", "grey", "--no-shuffle", name="pets")
     [(images, labels)] = epoch("pets")
-    assert images.shape == (2, 4, 6, 1) and (images.T == 50 + labels).all()
+    assert images.shape == (2, 4, 6, 1) and (50 + labels == images.T).all()
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
