@@ -1,6 +1,7 @@
 """Races shmfeed against other loaders, and prints the results as Markdown."""
 
 import argparse
+import compileall
 import json
 import os
 import signal
@@ -12,6 +13,7 @@ from dataclasses import asdict
 from importlib import import_module
 from pathlib import Path
 
+import shmfeed
 from benchmarks.suite import BENCHMARKS, Table, options
 
 MODULES = ["contiguous", "user_code", "formats", "sharing", "faults", "interfaces"]
@@ -22,7 +24,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)} (default: all but soak)")
     add("--quick", action="store_true", help="tiny data and runs: checks the suite, and measures nothing")
-    add("--runs", type=int, help="timed runs of each contestant (default: 5, or 1 with --quick)")
+    add("--runs", type=int, help="timed runs of each contestant (default: 3, or 1 with --quick)")
     add("--only", action="append", default=[], metavar="CONTESTANT", help="part of a name; may be repeated")
     add(
         "--data",
@@ -41,9 +43,7 @@ def parse() -> argparse.Namespace:
     add("--minutes", type=float, default=30, help="the length of the soak (default: %(default)s)")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(BENCHMARKS):
-        parser.error(
-            f"no benchmark is named {', '.join(sorted(unknown))}. There are: {', '.join(BENCHMARKS)}"
-        )
+        parser.error(f"no benchmark is named {', '.join(sorted(unknown))}. There are: {', '.join(BENCHMARKS)}")
     if arguments.runs is not None and arguments.runs < 1:
         parser.error("--runs must be at least 1")
     return arguments
@@ -71,11 +71,13 @@ def main() -> int:
         import_module(f"benchmarks.{module}")
     arguments = parse()
     options.data, options.quick, options.only = arguments.data.resolve(), arguments.quick, arguments.only
-    options.runs, options.minutes = arguments.runs or options.pick(5, 1), arguments.minutes
+    options.runs, options.minutes = arguments.runs or options.pick(3, 1), arguments.minutes
     results = options.data / options.pick("results", "quick-results")
     results.mkdir(parents=True, exist_ok=True)
     # Paused contestants cannot notice that this process has gone, so it must unwind and end them.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # An installed package has its bytecode, as the peers do. A checkout may not, and would start more slowly.
+    compileall.compile_dir(Path(shmfeed.__file__).parent, quiet=1)
     succeeded = True
     with tempfile.TemporaryDirectory() as runtime:
         os.environ["SHMFEED_RUNTIME_DIR"] = runtime

@@ -45,15 +45,10 @@ def speed(tables: dict[str, Any], path: Path) -> None:
     figure = plt.figure(figsize=(5 * columns, 2.6 * lines), layout="constrained")
     for place, (title, table) in enumerate(tables.items(), 1):
         ranked = sorted((statistics.median(each["rates"]), name) for name, each in table["figures"].items())
-        best = {
-            name.split(",")[0].removesuffix(" threads").removesuffix(" processes"): rate
-            for rate, name in ranked
-        }
+        best = {name.split(",")[0].removesuffix(" threads").removesuffix(" processes"): rate for rate, name in ranked}
         names = sorted(best, key=best.__getitem__)
         axes = figure.add_subplot(lines, columns, place)
-        bars = axes.barh(
-            names, [best[n] for n in names], color=[OURS if n == "shmfeed" else PEER for n in names]
-        )
+        bars = axes.barh(names, [best[n] for n in names], color=[OURS if n == "shmfeed" else PEER for n in names])
         axes.bar_label(bars, [number(best[name]) for name in names], padding=3)
         axes.set(title=title, xlabel=table["header"][1].split(":")[0], xticks=[])
         axes.margins(x=0.18)
@@ -66,7 +61,5 @@ def draw(results: Path, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if table := _first_table(results / "memory.json"):
         memory(table, folder / "memory.png")
-    if tables := {
-        title: t for name, title in PANELS.items() if (t := _first_table(results / f"{name}.json"))
-    }:
+    if tables := {title: t for name, title in PANELS.items() if (t := _first_table(results / f"{name}.json"))}:
         speed(tables, folder / "speed.png")

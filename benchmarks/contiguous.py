@@ -38,16 +38,12 @@ def rows_6gb() -> Iterator[Table]:
 def row_sizes() -> Iterator[Table]:
     for shape, dtype in ((32, 32, 3), "uint8"), ((224, 224, 3), "float32"):
         work = shuffled_rows(data.hdf5(0.75e9, shape, dtype))
-        yield race_rows(
-            f"Shuffled {'x'.join(map(str, shape))} {dtype} rows, batch 64, 0.75 GB of HDF5", tuned(work)
-        )
+        yield race_rows(f"Shuffled {'x'.join(map(str, shape))} {dtype} rows, batch 64, 0.75 GB of HDF5", tuned(work))
 
 
 @benchmark
 def npy() -> Iterator[Table]:
-    yield race_rows(
-        "Shuffled 128x128x3 uint8 rows, batch 64, 1.5 GB of .npy", tuned(shuffled_rows(data.npy()))
-    )
+    yield race_rows("Shuffled 128x128x3 uint8 rows, batch 64, 1.5 GB of .npy", tuned(shuffled_rows(data.npy())))
 
 
 @benchmark
@@ -119,16 +115,12 @@ def sliding() -> Iterator[Table]:
     def timeseries() -> Trial:
         from keras.utils import timeseries_dataset_from_array
 
-        dataset = timeseries_dataset_from_array(
-            np.array(mapped(path)[0]), None, 128, batch_size=64, shuffle=True
-        )
+        dataset = timeseries_dataset_from_array(np.array(mapped(path)[0]), None, 128, batch_size=64, shuffle=True)
         return streaming(dataset.repeat().as_numpy_iterator())
 
     keras = Contestant("timeseries_dataset_from_array", timeseries, ["keras"], "threads", "tensorflow")
     contestants = [*tuned(sliding_samples(path)), keras]
-    yield race_rows(
-        "Shuffled sliding samples of 32 KB, batch 64", contestants, unit="samples", targets={"any": "2x"}
-    )
+    yield race_rows("Shuffled sliding samples of 32 KB, batch 64", contestants, unit="samples", targets={"any": "2x"})
     entry = feeding("shmfeed", sliding_samples(data.sparse((64,), "float32")).pipeline, None), [WORKERS]
     yield footprint("Memory for sliding over a sparse 200 GB file", [entry], WITHIN_BUDGET, settle=False)
 

@@ -80,17 +80,13 @@ def hdf5(size: float = 1.5e9, shape: tuple[int, ...] = IMAGE, dtype: str = "uint
 
 def npy(size: float = 1.5e9) -> str:
     whole = (count(size, IMAGE), *IMAGE)
-    return warm(
-        cached(_name(whole, ".npy"), lambda path: _fill(np.lib.format.open_memmap(path, "w+", "u1", whole)))
-    )
+    return warm(cached(_name(whole, ".npy"), lambda path: _fill(np.lib.format.open_memmap(path, "w+", "u1", whole))))
 
 
 def sparse(shape: tuple[int, ...] = IMAGE, dtype: str = "uint8") -> str:
     """A .npy file of 200 GB that takes no room on the disk."""
     whole = (int(200e9) // (int(np.prod(shape)) * np.dtype(dtype).itemsize), *shape)
-    return cached(
-        _name(whole, "-sparse.npy"), lambda path: np.lib.format.open_memmap(path, "w+", dtype, whole)
-    )
+    return cached(_name(whole, "-sparse.npy"), lambda path: np.lib.format.open_memmap(path, "w+", dtype, whole))
 
 
 def photos(rows: int, height: int, width: int) -> Any:
@@ -100,7 +96,7 @@ def photos(rows: int, height: int, width: int) -> Any:
     rng = np.random.default_rng(0)
     coarse = rng.integers(10, 240, (rows, 4, 4, 3), "uint8")
     smooth = np.stack([cv2.resize(each, (width, height)) for each in coarse])
-    return smooth // 4 * 4 + 4 * (rng.random(smooth.shape, "float32") < 0.3).astype("uint8")
+    return smooth // 4 * 4 + 4 * (rng.random(smooth.shape, "float32") < 0.12).astype("uint8")
 
 
 def gzip(size: float = 2e9) -> str:

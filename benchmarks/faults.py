@@ -4,10 +4,12 @@ import itertools
 import os
 import signal
 import tempfile
+import textwrap
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -90,13 +92,10 @@ def _outcome(name: str, fault: str, scratch: Path, patience: float) -> str:
         try:
             seen = player.use(steps, patience)
         except Failed as failure:
-            return f"{str(failure)[:90]} (after {time.monotonic() - began:.0f} s)".replace("|", "/")
+            shown = textwrap.shorten(str(failure).split(". ")[0], 120).replace("|", "/")
+            return "hangs" if shown.startswith("hung") else f"{shown} (after {time.monotonic() - began:.0f} s)"
         if fault != "a killed trainer":
-            return (
-                "goes on, with the same stream"
-                if seen == list(range(STEPS))
-                else "goes on, with a changed stream"
-            )
+            return "goes on, with the same stream" if seen == list(range(STEPS)) else "goes on, with a changed stream"
         others = player.processes()[1:]
         player.process.kill()
         while alive(others) and time.monotonic() < began + patience:
@@ -110,7 +109,7 @@ def _outcome(name: str, fault: str, scratch: Path, patience: float) -> str:
 def faults() -> Iterator[Table]:
     kinds = ["a killed worker", "a stuck sample", "a killed trainer"]
     names = ["shmfeed", "DataLoader, tuned", "Keras processes, tuned", "Grain processes, tuned"]
-    patience = options.pick(15, 9)
+    patience = options.pick(12, 8)
     notes = [
         f"Each was watched for {patience} s. shmfeed has timeout={TIMEOUT}, and 300 s by default.",
         "DataLoader has no timeout by default. Given one, it raises on a stuck sample, without naming it.",
@@ -121,18 +120,16 @@ def faults() -> Iterator[Table]:
             name: [pool.submit(_outcome, name, kind, Path(scratch), patience) for kind in kinds]
             for name in filter(options.wants, names)
         }
-        rows = [
-            [name.removesuffix(", tuned"), *(each.result() for each in row)] for name, row in outcomes.items()
-        ]
+        rows = [[name.removesuffix(", tuned"), *(each.result() for each in row)] for name, row in outcomes.items()]
     yield Table("The same faults on each loader", ["loader", *kinds], rows, notes)
 
 
 @benchmark
 def soak() -> Iterator[Table]:
     pipeline, server = shuffled_rows(data.hdf5()).pipeline, uuid.uuid4().hex[:8]
-    stretch, rng = options.pick(options.minutes * 60 / 10, 1), np.random.default_rng(0)
+    stretch = options.pick(options.minutes * 60 / 10, 1)
     header = ["minute", "visitors", "rows a second", "memory, MB", "descriptors", "processes"]
-    note = "Visitors read from a random epoch, then leave or are killed. Speed is taken between visits. Target: all level."
+    note = "Visitors read, then leave or are killed. Speed is taken between visits. Target: all stay level."
     table, visitors = Table("A soak with clients coming and going", header, notes=[note]), 0
 
     def visit(epoch: int) -> Any:
@@ -149,10 +146,10 @@ def soak() -> Iterator[Table]:
             while time.monotonic() < began + mark * stretch:
                 steady.send(lambda trial: trial(0.5))
                 with Player() as visitor:
-                    visitor.keep(lambda epoch=int(rng.integers(100)): visit(epoch))
+                    visitor.keep(partial(visit, visitors % 100))
                     if (visitors := visitors + 1) % 2:
                         visitor.use(lambda state: state[0].close())
                 steady.receive()
-            rate = steady.use(lambda trial, seconds=min(stretch / 10, 3): trial(seconds))
+            rate = steady.use(lambda trial: trial(min(stretch / 10, 3)))
             table.rows.append([number(mark * stretch / 60), str(visitors), number(rate * 64), *levels(host)])
     yield table

@@ -14,9 +14,7 @@ BUDGET = "512MiB"
 SETTLE_SECONDS = 1.2
 
 
-def feeding(
-    name: str, pipeline: Callable[[], Any], budget: str | None = BUDGET
-) -> Callable[[int], Contestant]:
+def feeding(name: str, pipeline: Callable[[], Any], budget: str | None = BUDGET) -> Callable[[int], Contestant]:
     def start(workers: int) -> Any:
         batches = endless(shmfeed.start(pipeline(), workers=workers, memory=budget))
         return lambda seconds: consume(batches, seconds, least=2 * workers)

@@ -33,7 +33,7 @@ def _chunk_table(path: str) -> tuple[int, list[tuple[int, int]], Any]:
 
 
 def whole_chunks(path: str, inflate: Callable[[bytes], Any]) -> Workload:
-    """Tuned peers join two random chunks, which shuffles badly. They inflate outside h5py's lock and the GIL."""
+    """Tuned peers join two random chunks, and inflate them outside h5py's lock and the GIL."""
 
     def batch(step: int) -> Batch:
         descriptor, places, labels = _chunk_table(path)
@@ -56,7 +56,7 @@ def gzip() -> Iterator[Table]:
     ratio = work.rows * np.prod(data.IMAGE) / os.path.getsize(path)
     title = f"Shuffled 128x128x3 photo-like rows, batch 64, 2 GB of HDF5 that gzip shrinks {ratio:.1f} times"
     targets = {"any": "2x", BY_ROW: "25x", bound.name: "none, as it borrows shmfeed's decoder"}
-    table = race_rows(title, contestants, targets=targets, warm=1.5)
+    table = race_rows(title, contestants, targets=targets, seconds=1, warm=1.5)
     table.notes.append("Tuned peers make a batch from two whole chunks, which is not a true shuffle.")
     yield table
 

@@ -41,7 +41,7 @@ def fitting(heavy: bool, arguments: Callable[[], dict[str, Any]]) -> Trial:
     model = keras.Sequential([keras.Input(data.IMAGE, dtype="uint8"), *head, layers.Dense(10)])
     model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     ends: list[float] = []
-    clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_: ends.append(time.perf_counter()))
+    clock = keras.callbacks.LambdaCallback(on_train_batch_end=lambda step, logs: ends.append(time.perf_counter()))
     given, failure = arguments(), Future[None]()
 
     def fit() -> None:
@@ -97,9 +97,7 @@ def fit_small() -> Iterator[Table]:
             ),
         ]
         title = f"fit with a small model on {backend}, shuffled 128x128x3 uint8 rows, batch 64"
-        yield race(
-            title, contestants, unit="rows", per_step=64, targets={"any": "over 1x", "processes": "2x"}
-        )
+        yield race(title, contestants, unit="rows", per_step=64, targets={"any": "over 1x", "processes": "2x"})
 
 
 @benchmark
@@ -116,9 +114,7 @@ def fit_heavy() -> Iterator[Table]:
             _fit("arrays in memory", backend, True, in_memory),
         ]
         title = f"fit with a model that is the bottleneck, on {backend}"
-        yield race(
-            title, contestants, unit="rows", per_step=64, targets={"arrays in memory": "0.97x"}, seconds=1
-        )
+        yield race(title, contestants, unit="rows", per_step=64, targets={"arrays in memory": "0.97x"}, seconds=1)
 
 
 @benchmark
@@ -126,24 +122,18 @@ def adapters() -> Iterator[Table]:
     work = shuffled_rows(data.hdf5())
 
     def through(name: str, module: str, adapt: Callable[[Any], Iterator[Any]]) -> Contestant:
-        return Contestant(
-            name, lambda: streaming(adapt(shmfeed.start(work.pipeline(), workers=WORKERS))), [module]
-        )
+        return Contestant(name, lambda: streaming(adapt(shmfeed.start(work.pipeline(), workers=WORKERS))), [module])
 
     contestants = [
         ours(work.pipeline, "shmfeed, plain loop"),
-        through(
-            "shmfeed, tf_dataset()", "tensorflow", lambda feed: feed.tf_dataset().repeat().as_numpy_iterator()
-        ),
+        through("shmfeed, tf_dataset()", "tensorflow", lambda feed: feed.tf_dataset().repeat().as_numpy_iterator()),
         through("shmfeed, torch()", "torch", lambda feed: endless(feed.torch())),
         served("shmfeed, named server, 1 client", work, [reader]),
         served("shmfeed, named server, 4 clients in total", work, [reader] * 4),
         peer("tf.data, tuned", work),
         peer("DataLoader, tuned", work),
     ]
-    yield race(
-        "Each interface, shuffled 128x128x3 uint8 rows, batch 64", contestants, unit="rows", per_step=64
-    )
+    yield race("Each interface, shuffled 128x128x3 uint8 rows, batch 64", contestants, unit="rows", per_step=64)
 
 
 def _waits(work: Workload, pause: float, steps: int) -> list[float]:
@@ -174,9 +164,7 @@ def latency() -> Iterator[Table]:
         "the first batch of an epoch": lambda: statistics.median(_waits(short, 0.01, steps)[10::10]),
         "a batch in mid-epoch": lambda: statistics.median(_waits(short, 0.01, steps)[15::10]),
     }
-    yield timings(
-        "The turn of an epoch, with batches that take milliseconds to make", "µs", cases, "Target: no stall."
-    )
+    yield timings("The turn of an epoch, with batches that take milliseconds to make", "µs", cases, "Target: no stall.")
 
 
 def _python_ms(code: str) -> float:

@@ -211,12 +211,8 @@ def peer(name: str, work: Workload, workers: int = WORKERS) -> Contestant:
     return Contestant(name, start, [module], kind)
 
 
-def ours(
-    pipeline: Callable[[], Any], name: str = "shmfeed", workers: int = WORKERS, **settings: Any
-) -> Contestant:
-    return Contestant(
-        name, lambda: streaming(endless(shmfeed.start(pipeline(), workers=workers, **settings)))
-    )
+def ours(pipeline: Callable[[], Any], name: str = "shmfeed", workers: int = WORKERS, **settings: Any) -> Contestant:
+    return Contestant(name, lambda: streaming(endless(shmfeed.start(pipeline(), workers=workers, **settings))))
 
 
 def everyone(work: Workload) -> list[Contestant]:

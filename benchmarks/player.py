@@ -86,12 +86,15 @@ class Player:
             child: Any = multiprocessing.get_context("fork").Process(target=serve, args=(theirs,))
             child.start()
         else:
+            # Frameworks import these if they can, which doubles the time that they take to start.
+            unused = {"jax", "keras", "matplotlib", "pandas", "sklearn"}
+            unused -= {"keras", backend} if "keras" in imports else set()
             with open(os.environ["BENCHMARK_LOG"], "a") as log:
                 child = subprocess.Popen(
                     [sys.executable, "-m", __name__, str(theirs.fileno()), *imports],
                     pass_fds=[theirs.fileno()],
                     cwd=Path(__file__).parent.parent,
-                    env={**os.environ, "KERAS_BACKEND": backend},
+                    env={**os.environ, "KERAS_BACKEND": backend, "BENCHMARK_UNUSED": " ".join(unused)},
                     stdout=log,
                     stderr=log,
                 )
@@ -159,7 +162,7 @@ class Player:
 
     def close(self) -> None:
         self.pause()
-        # A peer that is killed between making a segment and registering or unlinking it would leave it behind.
+        # A peer that is killed just after making a segment would leave it behind.
         _each(self._known, _unlink_segments)
         # Python's resource tracker outlives the rest, to unlink the shared memory that they leave.
         _each(self._known, lambda p: p.resume() if "resource_tracker" in "".join(p.cmdline()) else p.kill())
@@ -179,6 +182,9 @@ def _each(processes: Sequence[psutil.Process], action: Callable[[psutil.Process]
             action(process)
 
 
+# Workers that a peer spawns run this module under the second name.
+if __name__ in ("__main__", "__mp_main__"):
+    sys.modules.update(dict.fromkeys(os.environ["BENCHMARK_UNUSED"].split()))
 if __name__ == "__main__":
     # Orphans come to this process, so that they are still counted, paused and ended.
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)

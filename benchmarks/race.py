@@ -82,9 +82,7 @@ def run(contestants: Sequence[Contestant], seconds: float, warm: float, runs: in
     scores, players = {name: Score() for name in entered}, {}
 
     def warm_up(name: str) -> None:
-        players[name] = player = stack.enter_context(
-            Player(entered[name].imports, backend=entered[name].backend)
-        )
+        players[name] = player = stack.enter_context(Player(entered[name].imports, backend=entered[name].backend))
         player.keep(entered[name].start)
         player.use(lambda trial: trial(warm), watch=True)
 
@@ -150,7 +148,8 @@ def race(
             table.notes.append(f"{ours} runs at {medians[ours] / medians[rival]:.2f}x {role}{rival}.{target}")
 
     best, best_loader = fastest("processes", "threads", "loop"), fastest("processes", "threads")
-    compare(best, "the fastest peer: ", "any")
+    if best != fastest("processes") or "any" in targets:
+        compare(best, "the fastest peer: ", "any")
     if best != best_loader:
         compare(best_loader, "the fastest peer that reads ahead: ", "")
     compare(fastest("processes"), "the fastest multiprocess peer: ", "processes")

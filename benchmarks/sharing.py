@@ -133,9 +133,7 @@ def stragglers() -> Iterator[Table]:
         "beside a paused client": [_paused],
         "beside a 10x slower client": [partial(_slow, 10 * period)],
     }
-    contestants = [
-        served(f"shmfeed, {name}", COSTLY, [reader] * 3 + fourth) for name, fourth in fourths.items()
-    ]
+    contestants = [served(f"shmfeed, {name}", COSTLY, [reader] * 3 + fourth) for name, fourth in fourths.items()]
     table = race("The total speed of 3 jobs on one costly pipeline", contestants, seconds=1, warm=4)
     for each, target in zip(contestants[1:], ("90%", "80%"), strict=True):
         share = rate_of(table, each.name) / rate_of(table, contestants[0].name)

@@ -14,7 +14,7 @@ MB = 1e6
 class Options:
     data: Path = Path()
     quick: bool = False
-    runs: int = 5
+    runs: int = 3
     only: Sequence[str] = ()
     minutes: float = 30
 

@@ -35,18 +35,14 @@ def small_batches() -> Iterator[Table]:
 @benchmark
 def gil() -> Iterator[Table]:
     work = filled((32, 16), 10_000, effort=100_000)
-    rivals = [
-        peer(f"{name}, tuned", work) for name in ("DataLoader", "Keras processes", "SPDL", "plain loop")
-    ]
+    rivals = [peer(f"{name}, tuned", work) for name in ("DataLoader", "Keras processes", "SPDL", "plain loop")]
     table = race("Pure-Python work that holds the GIL", [ours(work.pipeline), *rivals])
     share = rate_of(table, "shmfeed") / rate_of(table, "plain loop, tuned") / WORKERS
     table.notes.append(f"shmfeed reaches {share:.0%} of perfect scaling on {WORKERS} cores. Target: 90%.")
     yield table
 
 
-def _against_keras(
-    title: str, paths: list[str], load: Callable[[str], Batch], pipeline: Callable[[], Any]
-) -> Table:
+def _against_keras(title: str, paths: list[str], load: Callable[[str], Batch], pipeline: Callable[[], Any]) -> Table:
     def fetch(step: int) -> Batch:
         return load(paths[step % len(paths)])
 
@@ -157,9 +153,7 @@ def user_memory() -> Iterator[Table]:
 
     title = "Memory for a Sequence that holds 300 MB and makes 19 MB batches"
     yield _holding(title, with_array, "Target: at most 4 MB for each added worker.")
-    yield _holding(
-        "Memory for a Sequence that holds a million strings, and reads 1,024 a batch", with_strings
-    )
+    yield _holding("Memory for a Sequence that holds a million strings, and reads 1,024 a batch", with_strings)
 
 
 def levels(player: Player) -> list[str]:
@@ -194,7 +188,7 @@ def epochs() -> Iterator[Table]:
 @benchmark
 def busy() -> Iterator[Table]:
     workers, size, pause, seconds = options.pick(32, 4), 64, 0.01, options.pick(1.0, 0.1)
-    shape = (256, 256, 4)
+    shape = (128, 128, 4)
     batch_bytes = size * int(np.prod(shape))
 
     def sample(index: int) -> Batch:

@@ -71,9 +71,7 @@ def shuffled_rows(path: str, size: int = 64, transform: Callable[..., Batch] | N
     )
 
 
-def user_code(
-    sample: Callable[[int], Batch], batch: Callable[[int], Batch], size: int, steps: int
-) -> Workload:
+def user_code(sample: Callable[[int], Batch], batch: Callable[[int], Batch], size: int, steps: int) -> Workload:
     return Workload(
         steps * size,
         size,
