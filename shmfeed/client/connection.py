@@ -137,25 +137,26 @@ class Connection:
     def next(self, number: int) -> Any:
         """A stream's next notice. One waiting thread receives for all."""
         self.check()
-        inbox = self._inboxes[number]
+        inbox, starved = self._inboxes[number], False
         with self._changed:
             while not inbox.notices:
                 self.check()
                 if self._ended:
                     raise type(self._ended)(str(self._ended))
+                if starved := starved or inbox.starved:
+                    self._make_room()
                 if inbox.starved:
                     inbox.starved = False
                     self.send(protocol.Waiting(number))
                 if self._receiving:
                     self._changed.wait()
-                    continue
-                self._make_room()
-                self._receive()
+                else:
+                    self._receive()
             inbox.starved = False
             return inbox.notices.popleft()
 
     def _make_room(self) -> None:
-        """Before waiting, give back all that the batch we wait for might need."""
+        """Give back all that the batch we wait for might need."""
         if self.leases:
             for inbox in list(self._inboxes.values()):
                 for notice in inbox.notices:

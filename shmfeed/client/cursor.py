@@ -162,7 +162,8 @@ class Cursor:
     def _changed_structure(self, structure: nest.Structure) -> None:
         raise UserCodeError(
             f"The structure of the batches changed at step {self.step} of epoch {self.epoch}, from "
-            f"{nest.sketch(self._record.structure)} to {nest.sketch(structure)}. Return the same tuples and keys every time."
+            f"{nest.sketch(self._record.structure)} to {nest.sketch(structure)}. "
+            "Return the same tuples and keys every time."
         )
 
     def _report(self, report: str) -> None:

@@ -123,8 +123,9 @@ class Feed:
                 end = Position(cursor.epoch, cursor.step, cursor.base)
                 if batch is None and not (plain and self._view.world_size == 1):
                     raise DataError(
-                        f"Every sample of step {cursor.step - 1} in epoch {cursor.epoch} failed, and only a plain loop on one "
-                        f"rank may pass over a step. Fix the data, or use larger batches. {self._record.last_report}"
+                        f"Every sample of step {cursor.step - 1} in epoch {cursor.epoch} failed, and only a plain "
+                        "loop on one rank may pass over a step. Fix the data, or use larger batches. "
+                        f"{self._record.last_report}"
                     )
                 if track:
                     self.position = cursor.position
@@ -263,7 +264,7 @@ class Feed:
         return import_module("shmfeed.client.keras_position").SavePosition(self, checkpoint)
 
     def tf_dataset(self, element_spec: Any = None) -> Any:
-        """A `tf.data.Dataset` that gives a new epoch on each pass. Its spec is that of the first batches, unless given."""
+        """A `tf.data.Dataset` with a new epoch on each pass. Its spec is that of the first batches, unless given."""
         import_extra("tensorflow", "tensorflow", "feed.tf_dataset()")
         return import_module("shmfeed.client.tf_adapter").dataset(self, element_spec)
 
@@ -283,7 +284,8 @@ def dial(name: str, wait: float, *, observer: bool = False) -> Connection:
         while (sock := folder.dial(name)) is None:
             if time.monotonic() >= deadline:
                 raise ServerError(
-                    f"No server is named {name!r} in {folder.path}. Running there: {', '.join(folder.servers()) or 'none'}. "
+                    f"No server is named {name!r} in {folder.path}. "
+                    f"Running there: {', '.join(folder.servers()) or 'none'}. "
                     f"Start it with: shmfeed serve module:pipeline --name {name} --detach"
                 )
             time.sleep(0.05)

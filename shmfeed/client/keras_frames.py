@@ -4,6 +4,7 @@ A PyDataset's hooks cannot tell an epoch from a peek or a validation, and `initi
 never reach it. They are read from the frame of the calling `fit` instead.
 """
 
+import copy
 import sys
 from types import FrameType
 from typing import Any, NamedTuple
@@ -76,6 +77,7 @@ def adapter_being_made(dataset: object) -> Any:
 
 def take_over(adapter: Any, run: Any) -> None:
     """Have the adapter read from `run`. Its own iterator would shuffle, and shard, what is already so."""
-    standardize = adapter._standardize_batch
+    # A copy's method, or a reference cycle would keep the run's stream open until the next garbage collection.
+    standardize = copy.copy(adapter)._standardize_batch
     adapter.py_dataset, adapter._num_data_shards, adapter._data_shard_id = run, 1, 0
     adapter._get_iterator = lambda: (standardize(batch) for batch in run.batches())

@@ -58,6 +58,6 @@ def check(batch: Any, fields: dict[str, Field], remedy: str) -> None:
         fits = len(shape) == leaf.ndim and all(size in (None, got) for size, got in zip(shape, leaf.shape, strict=True))
         if not fits or not (leaf.dtype == dtype or dtype.kind in "OSU" or np.can_cast(leaf.dtype, dtype)):
             raise UserCodeError(
-                f"Field {path or 'x'} of a batch is {leaf.shape} {leaf.dtype}, but TensorFlow was told {shape} {dtype}, "
-                f"from the first batches. {remedy}"
+                f"Field {path or 'x'} of a batch is {leaf.shape} {leaf.dtype}, but TensorFlow was told "
+                f"{shape} {dtype}, from the first batches. {remedy}"
             )

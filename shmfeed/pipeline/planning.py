@@ -92,7 +92,8 @@ def make_plan(maker: Maker, trial: Trial) -> Plan:
         needed = min(width, len(source)) * trial.item_bytes
         if needed > MAX_WINDOW and not pipeline.shuffle_window:
             raise BudgetError(
-                f"Mixing rows needs {min(width, len(source))} of the source's batches at once, {needed >> 20} MiB in all. "
+                f"Mixing rows needs {min(width, len(source))} of the source's batches at once, "
+                f"{needed >> 20} MiB in all. "
                 "Set shuffle_window=N to mix N of them (fewer is a weaker shuffle, more needs more memory), "
                 "or leave batch_size out to shuffle whole batches."
             )

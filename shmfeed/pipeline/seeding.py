@@ -70,6 +70,8 @@ def _setter(found: Any) -> Callable[[int], object] | None:
         return found.seed  # type: ignore[no-any-return]
     if kind.__name__ == "Generator" and kind.__module__.startswith("torch"):
         return found.manual_seed  # type: ignore[no-any-return]
+    if kind.__name__ == "SeedGenerator" and kind.__module__.startswith("keras"):
+        return lambda key: found.state.assign(np.array([key >> 33, 0], found.state.dtype))
     return None
 
 

@@ -186,7 +186,8 @@ def batches(run: Run, columns: list[Any]) -> Iterator[Any]:
 
 def _zip(structure: nest.Structure, columns: Iterator[Any], count: int) -> Iterator[Any]:
     if structure is None:
-        return iter(next(columns))
+        column: Iterable[Any] = next(columns)
+        return iter(column)
     children = structure.values() if isinstance(structure, dict) else structure
     rows: Iterator[Any] = (
         zip(*[_zip(child, columns, count) for child in children], strict=False) if children else repeat((), count)

@@ -362,7 +362,8 @@ class Dispatcher:
             self._abort(
                 stream,
                 BudgetError(
-                    f"{cause}, and the arena's {budget.window / 1e6:.3g} MB for that is full. Give memory={memory} or more."
+                    f"{cause}, and the arena's {budget.window / 1e6:.3g} MB for that is full. "
+                    f"Give memory={memory} or more."
                 ),
             )
         return False

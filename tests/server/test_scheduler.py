@@ -42,7 +42,8 @@ class Machine(RuleBasedStateMachine):
         info = protocol.Info({}, UNIT, route != "generator", total is None, None, False, False, hooked, False, {})
         plan = Plan(
             info, route, 0, False, False, total, blocks=2 if route == "generator" else BLOCKS,
-            window=3 * (route in ("blocks", "items")), block_rows=array("q", [ROWS] * BLOCKS * (route == "blocks")).tobytes(),
+            window=3 * (route in ("blocks", "items")),
+            block_rows=array("q", [ROWS] * BLOCKS * (route == "blocks")).tobytes(),
             block_bytes=256, keep_blocks=slow, divisible=slow, batch_bytes=64, row_bytes=64, batch_seconds=float(slow),
         )  # fmt: skip
         self.budget = Budget(0, workers, 0, 0 if route == "direct" else min(least_window(plan), 256 * 8), LARGEST)
