@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import shmfeed
 from benchmarks.player import Failed, Player, memory
-from benchmarks.race import Contestant, consume, endless
+from benchmarks.race import Contestant, Trial, consume, endless
 from benchmarks.suite import MB, Table, number, options
 
 BUDGET = "512MiB"
@@ -17,9 +18,16 @@ SETTLE_SECONDS = 1.2
 def feeding(name: str, pipeline: Callable[[], Any], budget: str | None = BUDGET) -> Callable[[int], Contestant]:
     def start(workers: int) -> Any:
         batches = endless(shmfeed.start(pipeline(), workers=workers, memory=budget))
-        return lambda seconds: consume(batches, seconds, least=2 * workers)
+        return lambda seconds: consume(batches, seconds)
 
     return lambda workers: Contestant(name, lambda: start(workers))
+
+
+def _exercise(seconds: float, workers: int, trial: Trial) -> None:
+    """Runs until each worker has had two batches to make, since an unused one costs less."""
+    made = 0.0
+    while made < 2 * workers:
+        made += trial(seconds) * seconds
 
 
 def footprint(
@@ -42,7 +50,7 @@ def footprint(
             try:
                 with Player(contestant.imports) as player:
                     player.keep(contestant.start)
-                    player.use(lambda trial: trial(seconds), watch=True)
+                    player.use(partial(_exercise, seconds, workers), watch=True)
                     time.sleep(options.pick(SETTLE_SECONDS, 0) * settle)
                     player.memory()
                     private = memory(player.processes(), shared=False) - player.baseline

@@ -21,9 +21,7 @@ def make_data(path):
         file["labels"] = np.arange(CLASSES).repeat(EACH)
         for label in range(CLASSES):
             pattern = rng.integers(24, size=(8, 8, 3), dtype="u1").repeat(4, 0).repeat(4, 1)
-            images[label * EACH : (label + 1) * EACH] = (
-                rng.integers(230, size=(EACH, 32, 32, 3), dtype="u1") + pattern
-            )
+            images[label * EACH : (label + 1) * EACH] = rng.integers(230, size=(EACH, 32, 32, 3), dtype="u1") + pattern
 
 
 def kibibytes(pid, file, field):
@@ -42,8 +40,7 @@ class PeakMemory(keras.callbacks.Callback):
     def on_train_batch_end(self, batch, logs=None):
         if batch % 50 == 0:
             private = sum(
-                kibibytes(pid, "smaps_rollup", "Pss_Anon") + kibibytes(pid, "status", "VmPTE")
-                for pid in self.pids
+                kibibytes(pid, "smaps_rollup", "Pss_Anon") + kibibytes(pid, "status", "VmPTE") for pid in self.pids
             )
             # The kernel charges part of the arena to this process, which maps it too.
             shared = sum(kibibytes(pid, "smaps_rollup", "Pss_Shmem") for pid in [*self.pids, "self"])

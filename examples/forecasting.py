@@ -52,6 +52,4 @@ with tempfile.TemporaryDirectory() as folder:
         history = model.fit(train.keras(), validation_data=validation.keras(), epochs=4, verbose=2).history
         persistence = np.concatenate([(past[:, -1] - future) ** 2 for past, future in validation]).mean()
 
-print(
-    f"Held-out squared error {history['val_loss'][-1]:.3f}. Repeating the last hour gives {persistence:.3f}."
-)
+print(f"Held-out squared error {history['val_loss'][-1]:.3f}. Repeating the last hour gives {persistence:.3f}.")

@@ -24,9 +24,7 @@ def balanced(labels):
 
 
 model = keras.Sequential([keras.Input((16,)), keras.layers.Dense(1, "sigmoid")])
-model.compile(
-    keras.optimizers.Adam(0.02), "binary_crossentropy", metrics=["accuracy", keras.metrics.Recall()]
-)
+model.compile(keras.optimizers.Adam(0.02), "binary_crossentropy", metrics=["accuracy", keras.metrics.Recall()])
 
 with tempfile.TemporaryDirectory() as folder:
     make_data(Path(folder, "scans.h5"))

@@ -39,7 +39,9 @@ with tempfile.TemporaryDirectory() as folder:
     rows = shmfeed.arrays(Path(folder, "train.mat"), ("images", "labels"))
     with shmfeed.start(shmfeed.Pipeline(rows, 40, shuffle=True, map_batch=scale)) as feed:
         for epoch in range(3):
-            model.reset_metrics()
+            seen = 0
             for images, labels in feed:
-                scores = model.train_on_batch(images, labels, return_dict=True)
-            print(f"Epoch {epoch + 1}: accuracy {scores['accuracy']:.2f} over {len(rows)} images.")
+                model.train_on_batch(images, labels)
+                seen += len(images)
+            scores = model.evaluate(feed.keras(), verbose=0, return_dict=True)
+            print(f"Epoch {epoch + 1}: trained on {seen} images, accuracy {scores['accuracy']:.2f}.")

@@ -33,7 +33,7 @@ def augment(image, mask):
     return image / np.float32(255), mask
 
 
-model = keras.Sequential([keras.Input((*SIZE, 3)), keras.layers.Conv2D(3, 1, activation="softmax")])
+model = keras.Sequential([keras.Input((*SIZE, 3)), keras.layers.Conv2D(3, 3, padding="same", activation="softmax")])
 model.compile(keras.optimizers.Adam(0.1), "sparse_categorical_crossentropy", metrics=["accuracy"])
 
 with tempfile.TemporaryDirectory() as folder:

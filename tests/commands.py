@@ -19,9 +19,7 @@ COMMAND = str(BIN / "shmfeed")
 
 def run(*arguments, code=0, **options):
     """With both outputs piped, so a daemon that kept either open would make this time out."""
-    done = subprocess.run(
-        [COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options
-    )
+    done = subprocess.run([COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
     assert done.returncode == code, done.stdout + done.stderr
     return done
 
@@ -37,9 +35,7 @@ def status(name, interval=0.05):
 
 
 def script(path, body):
-    Path(path).write_text(
-        "import os, sys, time\nimport numpy as np\nimport shmfeed\n" + textwrap.dedent(body)
-    )
+    Path(path).write_text("import os, sys, time\nimport numpy as np\nimport shmfeed\n" + textwrap.dedent(body))
     return str(path)
 
 

@@ -58,11 +58,7 @@ def slid(rows, offsets, stride, seams):
             runs.append([])
         runs[-1].append(row)
     return np.array(
-        [
-            [run[at + offset] for offset in offsets]
-            for run in runs
-            for at in range(0, len(run) - max(offsets), stride)
-        ]
+        [[run[at + offset] for offset in offsets] for run in runs for at in range(0, len(run) - max(offsets), stride)]
     )
 
 
@@ -222,9 +218,7 @@ def test_views_of_a_memmap_are_read_from_its_file(tmp_path):
     X.astype(">i4").tofile(tmp_path / "x.bin")
     mapped = np.memmap(tmp_path / "x.bin", ">i4", "r", shape=X.shape)
     views = lambda x: (x[100:150], x[:100:2, 1:], x[49::-1, ::2], x[:50, 0])  # noqa: E731
-    assert {column.shards[0].path for column in shmfeed.rows(views(mapped)).columns} == {
-        str(tmp_path / "x.bin")
-    }
+    assert {column.shards[0].path for column in shmfeed.rows(views(mapped)).columns} == {str(tmp_path / "x.bin")}
     batches = batches_of(views(mapped), 16)
     assert [joined(batches, field) for field in range(4)] == [view.tolist() for view in views(X)]
 
@@ -268,10 +262,7 @@ def test_order_recipes_give_the_shares_asked_for_at_any_worker_count(recipe, sha
         return rng.choice(len(weights), len(weights), p=weights / weights.sum())
 
     one, three = (
-        [
-            joined(batches)
-            for batches in epochs_of(np.arange(2000), 64, epochs=2, order=order, workers=workers)
-        ]
+        [joined(batches) for batches in epochs_of(np.arange(2000), 64, epochs=2, order=order, workers=workers)]
         for workers in (1, 3)
     )
     assert one == three and one[0] != one[1]

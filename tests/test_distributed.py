@@ -84,9 +84,7 @@ def test_torchrun_on_two_nodes_with_a_server_each(tmp_path, offline):
     ]
     command += ["--master-addr", "127.0.0.1", "--master-port", 29500]
     variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    run_together(
-        tmp_path, *(([*offline, *command, "--node-rank", node, "train.py"], variables) for node in range(2))
-    )
+    run_together(tmp_path, *(([*offline, *command, "--node-rank", node, "train.py"], variables) for node in range(2)))
     servers = [int(np.load(tmp_path / f"rank{rank}.npz")["server"]) for rank in range(4)]
     assert servers[0] == servers[1] != servers[2] == servers[3]
     for rank in range(4):

@@ -22,6 +22,10 @@ class Rows(keras.metrics.Sum):
     def update_state(self, y, predicted, sample_weight=None):
         super().update_state(keras.ops.ones(keras.ops.shape(y)[:1]))
 
+    def result(self):
+        # A copy: on torch, validation would overwrite the count in the training logs.
+        return self.total + 0
+
 def compile(*args, metrics=(), original=keras.Model.compile):
     original(*args, metrics=[*metrics, Rows(name="rows")])
 
@@ -60,9 +64,7 @@ def ran(tmp_path_factory):
     )
     assert done.returncode == 0, done.stderr
     assert os.listdir(folder) == ["results.json"]
-    return {
-        Path(path).stem: names for path, names in json.loads((folder / "results.json").read_text()).items()
-    }
+    return {Path(path).stem: names for path, names in json.loads((folder / "results.json").read_text()).items()}
 
 
 def check_keras_sequence(history, **_):
@@ -70,8 +72,8 @@ def check_keras_sequence(history, **_):
     assert history["accuracy"][-1] > 0.95
 
 
-def check_matlab_file(scores, **_):
-    assert scores["rows"] == 1210
+def check_matlab_file(seen, scores, **_):
+    assert seen == scores["rows"] == 1210
     assert scores["accuracy"] > 0.95
 
 

@@ -183,9 +183,7 @@ def test_a_batch_larger_than_the_arena_names_the_memory_to_give(large):
 def test_an_unusable_value_is_refused_at_its_step(kind, bad, words):
     values = [(np.zeros((2, 2)), np.zeros(2))] * 8
     values[5] = bad
-    source = (
-        shmfeed.generator(lambda: iter(values)) if kind == "generator" else getattr(shmfeed, kind)(values)
-    )
+    source = shmfeed.generator(lambda: iter(values)) if kind == "generator" else getattr(shmfeed, kind)(values)
     delivered = []
     with feed_of(source, 2 if kind == "samples" else None) as feed, pytest.raises(UserCodeError, match=words):
         delivered.extend(feed)

@@ -9,9 +9,7 @@ import shmfeed
 from shmfeed.cli import bench, cache, inspect, ls, peek, repack, serve, status, stop
 from shmfeed.errors import ShmfeedError
 
-app = typer.Typer(
-    add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False
-)
+app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 for module in (serve, ls, status, stop, inspect, peek, bench, repack, cache):
     app.command(module.__name__.rpartition(".")[2])(module.command)
 

@@ -8,9 +8,7 @@ from shmfeed.errors import printable
 
 
 def command(
-    path: Annotated[
-        str, typer.Argument(help="An array or table file, a quoted glob, or a folder of images.")
-    ],
+    path: Annotated[str, typer.Argument(help="An array or table file, a quoted glob, or a folder of images.")],
     axis: Annotated[int | None, typer.Option(help="The sample axis of the arrays.")] = None,
 ) -> None:
     """Show what a file holds, how each array would be read for a shuffle, and a Pipeline to paste.
@@ -22,9 +20,7 @@ def command(
     found = survey(path, axis)
     print(_line(f"{path}: {found.kind}"), end="\n\n")
     table = [[_line(cell) for cell in row] for row in found.table]
-    widths = [
-        max(len(row[index]) for row in table if index < len(row) - 1) for index in range(len(table[0]) - 1)
-    ]
+    widths = [max(len(row[index]) for row in table if index < len(row) - 1) for index in range(len(table[0]) - 1)]
     for *cells, last in table:
         print("  ".join([*map(str.ljust, cells, widths), last]))
     if found.source is None:
@@ -32,9 +28,7 @@ def command(
     else:
         print("\nimport shmfeed\n")
         print(_line(f"source = {found.source}"))
-        print(
-            "pipeline = shmfeed.Pipeline(source, batch_size=64, shuffle=True" + ", pad=0" * found.ragged + ")"
-        )
+        print("pipeline = shmfeed.Pipeline(source, batch_size=64, shuffle=True" + ", pad=0" * found.ragged + ")")
 
 
 def _line(text: str) -> str:

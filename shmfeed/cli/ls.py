@@ -17,9 +17,7 @@ def command() -> None:
     if not names:
         print(printable(f"No server is running in {folder.path}."))
         return
-    print(
-        text.columns([("name", "pid", "workers", "clients", "budget", "served", "state"), *map(_row, names)])
-    )
+    print(text.columns([("name", "pid", "workers", "clients", "budget", "served", "state"), *map(_row, names)]))
 
 
 def _row(name: str) -> tuple[object, ...]:

@@ -57,10 +57,7 @@ def _values(leaf: Any) -> str:
         return f"such as {np.ravel(leaf)[:1].tolist()[0]!r:.60}"
     finite, parts = leaf[np.isfinite(leaf)], []
     if finite.size:
-        ends = [
-            str(end) if leaf.dtype.kind in "biu" else f"{float(end):.4g}"
-            for end in (finite.min(), finite.max())
-        ]
+        ends = [str(end) if leaf.dtype.kind in "biu" else f"{float(end):.4g}" for end in (finite.min(), finite.max())]
         parts.append(f"{' to '.join(ends)}, mean {finite.mean(dtype=np.float64):.4g}")
     if finite.size < leaf.size:
         parts.append(f"{leaf.size - finite.size:,} NaN or infinite")

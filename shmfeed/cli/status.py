@@ -80,8 +80,7 @@ def _report(name: str, before: "Stats", after: "Stats", *, visible: bool) -> dic
     for client in after.clients:
         pace = verdict.pace(client, before, after)
         clients.append(
-            asdict(client)
-            | {"batches_per_second": pace.batches / seconds, "waiting_share": pace.waiting_share}
+            asdict(client) | {"batches_per_second": pace.batches / seconds, "waiting_share": pace.waiting_share}
         )
     return {
         "name": name,
@@ -93,8 +92,7 @@ def _report(name: str, before: "Stats", after: "Stats", *, visible: bool) -> dic
             for count in ("batches_made", "batches_served", "bytes_served")
         },
         "worker_shares": {
-            cause: min(spent / capacity, 1.0)
-            for cause, spent in verdict.worker_seconds(before, after).items()
+            cause: min(spent / capacity, 1.0) for cause, spent in verdict.worker_seconds(before, after).items()
         },
         "verdict": verdict.judge(before, after)._asdict(),
     }

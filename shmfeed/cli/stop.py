@@ -15,9 +15,7 @@ from shmfeed.errors import ServerError
 
 def command(
     name: Annotated[str, typer.Argument(help="The server's name.")],
-    timeout: Annotated[
-        float, typer.Option(min=0.1, max=86400, help="The seconds to wait before it is killed.")
-    ] = 10,
+    timeout: Annotated[float, typer.Option(min=0.1, max=86400, help="The seconds to wait before it is killed.")] = 10,
 ) -> None:
     """Stop a server, and return once it is gone.
 
@@ -46,9 +44,7 @@ def _signal(sock: socket.socket, pid: int, timeout: float) -> None:
             os.kill(pid, signal.SIGCONT)
             if _closes(sock, timeout):
                 return
-        raise ServerError(
-            f"The server (pid {pid}) has outlived SIGKILL. It may be stuck on a disk or a mount."
-        )
+        raise ServerError(f"The server (pid {pid}) has outlived SIGKILL. It may be stuck on a disk or a mount.")
 
 
 def _ask(name: str, timeout: float) -> None:

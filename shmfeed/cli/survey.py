@@ -85,9 +85,7 @@ def _arrays(container: Container, path: str, axis: int | None) -> Survey:
     return Survey(container.kind, table, source, any(readers[name].dtype.hasobject for name in keys))
 
 
-def _axes(
-    container: Container, variables: dict[str, Variable], axis: int | None
-) -> tuple[dict[str, int], bool]:
+def _axes(container: Container, variables: dict[str, Variable], axis: int | None) -> tuple[dict[str, int], bool]:
     """The sample axis of each variable, and whether that of the largest is a guess."""
     if axis is not None or not container.matlab:
         return dict.fromkeys(variables, axis or 0), False
@@ -95,9 +93,7 @@ def _axes(
     by_size = sorted(variables, key=lambda name: -math.prod(variables[name].shape))
     for other in by_size[1:] + by_size[:1]:
         with suppress(ShmfeedError):
-            axes[by_size[0]], axes[other] = infer_axes(
-                [variables[by_size[0]], variables[other]], [None, None]
-            )
+            axes[by_size[0]], axes[other] = infer_axes([variables[by_size[0]], variables[other]], [None, None])
             return axes, False
     return axes, True
 
@@ -114,9 +110,7 @@ def _how(array: Array) -> str:
         return f"{chunks}, mixed in a window{library}"
     if array.chunk_rows == 1 and not array.must_unpack:
         return "row by row" + library
-    return (
-        f"unpacked once to {'memory' if size <= planner.MAX_HELD else 'the disk cache'} ({format_size(size)})"
-    )
+    return f"unpacked once to {'memory' if size <= planner.MAX_HELD else 'the disk cache'} ({format_size(size)})"
 
 
 def _needs_library(array: Array) -> bool:
@@ -151,6 +145,4 @@ def _table(path: str) -> Survey:
     lines = [(str(name), "text" if c.dtype.kind in "OU" else str(c.dtype)) for name, c in columns.items()]
     numbers = [name for name, column in columns.items() if column.dtype.kind in "biuf"]
     call = f"shmfeed.table({path!r}, {numbers!r})" if numbers else f"shmfeed.table({path!r})"
-    return Survey(
-        f"a table of {len(source)} rows, read from the disk cache", [("column", "type"), *lines], call
-    )
+    return Survey(f"a table of {len(source)} rows, read from the disk cache", [("column", "type"), *lines], call)

@@ -20,9 +20,7 @@ if TYPE_CHECKING:
 BATCH_SIZE = 64
 
 Workers = Annotated[int | None, typer.Option(help="Worker processes. Default: the usable cores.")]
-Memory = Annotated[
-    str | None, typer.Option(help="The budget of the server, its workers and the arena, such as 2GiB.")
-]
+Memory = Annotated[str | None, typer.Option(help="The budget of the server, its workers and the arena, such as 2GiB.")]
 Timeout = Annotated[float, typer.Option(help="The seconds that one task may take.")]
 
 
@@ -38,9 +36,7 @@ class Target:
     ]
     key: Annotated[
         list[str] | None,
-        _flag(
-            "--key -k", "Data files: an array, or a table's column (a,b,c for a matrix). Repeat for a tuple."
-        ),
+        _flag("--key -k", "Data files: an array, or a table's column (a,b,c for a matrix). Repeat for a tuple."),
     ] = None
     axis: Annotated[int | None, _flag("--axis", "Array files: the sample axis.")] = None
     size: Annotated[tuple[int, int] | None, _flag("--size", "Images: the height and width.")] = None
@@ -51,9 +47,7 @@ class Target:
     shuffle: Annotated[bool | None, _flag("--shuffle", "Data files: a new order each epoch.")] = None
     no_shuffle: Annotated[bool | None, _flag("--no-shuffle", "Data files: the stored order.")] = None
     seed: Annotated[int | None, _flag("--seed", "Data files: sets the order. Default: 0.")] = None
-    drop_last: Annotated[bool | None, _flag("--drop-last", "Data files: leave out a short last batch.")] = (
-        None
-    )
+    drop_last: Annotated[bool | None, _flag("--drop-last", "Data files: leave out a short last batch.")] = None
     pad: Annotated[int | None, _flag("--pad", "Data files: the value that pads ragged rows.")] = None
 
     def pipeline(self, *, must_choose_order: bool = False) -> "Pipeline | str":
@@ -110,9 +104,7 @@ class Target:
             return shmfeed.arrays(paths, _one_or_tuple(self.key or []), axis=self.axis)
         self._refuse("a table", "axis")
         try:
-            return shmfeed.table(
-                paths, _one_or_tuple([k.split(",") if "," in k else k for k in self.key or []])
-            )
+            return shmfeed.table(paths, _one_or_tuple([k.split(",") if "," in k else k for k in self.key or []]))
         except (DataError, UsageError) as error:
             raise type(error)(f"{first} is no array file, and as a table: {error}") from error
 
@@ -145,8 +137,6 @@ def private_feed(
     from shmfeed.protocol import View
 
     # What the user's code prints goes to stderr, so that it cannot get into our output.
-    server, connection = launch.spawn(
-        launch.configure(pipeline, workers, memory, None, timeout), owned=True, stdout=2
-    )
+    server, connection = launch.spawn(launch.configure(pipeline, workers, memory, None, timeout), owned=True, stdout=2)
     with server, closing(connection):
         yield Feed(connection, View(), connection.close)

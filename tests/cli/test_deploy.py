@@ -88,9 +88,7 @@ def test_the_torchrun_launcher_stops_its_server_however_training_ends(folder, ba
     """
     torchrun = ["--master-addr", "127.0.0.1", script("train.py", body)]
     with loopback_only() as prefix:
-        launcher = background(
-            *prefix, DEPLOY / "torchrun.sh", "data:train", "--", *torchrun, env=with_tools()
-        )
+        launcher = background(*prefix, DEPLOY / "torchrun.sh", "data:train", "--", *torchrun, env=with_tools())
         until(lambda: os.path.exists("began") or launcher.poll() is not None)
     processes = family(launcher.pid) if terminated else []
     if terminated:

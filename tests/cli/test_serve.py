@@ -60,9 +60,7 @@ def test_servers_run_side_by_side_from_a_module_and_from_a_function():
     assert [batch.tolist() for batch in epoch("val")] == [[0, 1], [2, 3], [4]]
     assert "train, val" in refused("status")
     for command in ("stop", "status"):
-        assert (
-            "No server is named 'test'" in (message := refused(command, "test")) and "train, val" in message
-        )
+        assert "No server is named 'test'" in (message := refused(command, "test")) and "train, val" in message
     run("stop", "val")
     assert serves_every_row()
 
@@ -165,7 +163,7 @@ def test_a_server_that_is_still_starting_can_be_stopped(folder, background):
     assert starter.wait(30) == 1 and not any(map(alive, processes)) and not os.listdir(folder)
 
 
-def test_a_client_of_another_version_is_refused(monkeypatch):
+def test_a_wrong_version_rank_or_position_is_refused_and_spares_the_server(monkeypatch):
     serve()
     with monkeypatch.context() as patch, pytest.raises(shmfeed.ServerError, match=r"version \d+, .* 999"):
         patch.setattr("shmfeed.protocol.VERSION", 999)

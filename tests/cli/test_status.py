@@ -121,9 +121,7 @@ def test_status_shows_each_client_and_the_memory_as_plain_text(background):
 
 def test_watching_ends_with_an_error_when_the_server_does(background):
     run("serve", "data:train", "--name", "train", "--detach")
-    watcher = background(
-        COMMAND, "status", "-w", "--interval", 0.05, stdout=subprocess.PIPE, stderr=subprocess.PIPE
-    )
+    watcher = background(COMMAND, "status", "-w", "--interval", 0.05, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     watcher.stdout.readline()
     run("stop", "train")
     assert "is gone" in watcher.communicate(timeout=30)[1] and watcher.returncode == 1
