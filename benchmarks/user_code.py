@@ -14,7 +14,7 @@ from benchmarks import data
 from benchmarks.footprint import feeding, footprint
 from benchmarks.peers import WORKERS, Batch, Indexed, as_fit_reads, everyone, ours, peer, py_dataset, tuned
 from benchmarks.player import Player
-from benchmarks.race import Contestant, consume, endless, race, rate_of, streaming, touch
+from benchmarks.race import Contestant, consume, endless, race, rate_of, streaming
 from benchmarks.suite import MB, Table, benchmark, number, options, spread
 from benchmarks.workloads import filled, shuffled_rows, user_code
 
@@ -200,10 +200,12 @@ def busy() -> Iterator[Table]:
         return shmfeed.start(pipeline, workers=workers, memory=budget)
 
     def start_with_four_batches() -> tuple[Any, Any]:
-        with start(1 << 29) as probe:
-            touch(next(iter(probe)))
-            overhead = (1 << 29) - probe.stats().arena_bytes
-        feed = start(overhead + int(4.1 * batch_bytes))
+        budget = 1 << 29
+        # Page tables grow with the arena, so the budget is found in a few steps.
+        for _ in range(3):
+            with start(budget) as probe:
+                budget -= probe.stats().arena_bytes - int(4.1 * batch_bytes)
+        feed = start(budget)
         consume(batches := iter(feed), seconds)
         return feed, batches
 

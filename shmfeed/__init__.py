@@ -4,7 +4,28 @@ Names load on first use, so that a client which only connects imports no file re
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shmfeed.client.feed import Feed as Feed
+    from shmfeed.client.feed import connect as connect
+    from shmfeed.errors import BudgetError as BudgetError
+    from shmfeed.errors import DataError as DataError
+    from shmfeed.errors import ServerError as ServerError
+    from shmfeed.errors import ShmfeedError as ShmfeedError
+    from shmfeed.errors import UsageError as UsageError
+    from shmfeed.errors import UserCodeError as UserCodeError
+    from shmfeed.launch import start as start
+    from shmfeed.pipeline.pipeline import Pipeline as Pipeline
+    from shmfeed.pipeline.seeding import rng as rng
+    from shmfeed.sources.arrays import arrays as arrays
+    from shmfeed.sources.images import images as images
+    from shmfeed.sources.rows import rows as rows
+    from shmfeed.sources.table import table as table
+    from shmfeed.sources.user import batches as batches
+    from shmfeed.sources.user import files as files
+    from shmfeed.sources.user import generator as generator
+    from shmfeed.sources.user import samples as samples
 
 _HOMES = {
     "arrays": "sources.arrays",

@@ -14,18 +14,19 @@ MAX_DEPTH = 32
 def flatten(nest: Any, branches: tuple[type, ...] = (tuple, list)) -> tuple[Structure, list[Any]]:
     """Split a nest into its structure and leaves. Dicts and the types in `branches` are its inner nodes."""
     leaves: list[Any] = []
+    return _walk(nest, branches, leaves, 0), leaves
 
-    def walk(node: Any, depth: int) -> Structure:
-        if depth > MAX_DEPTH:
-            raise UsageError(f"Tuples and dicts are nested more than {MAX_DEPTH} deep. Flatten them.")
-        if isinstance(node, branches):
-            return [walk(child, depth + 1) for child in node]  # type: ignore[attr-defined]
-        if isinstance(node, dict):
-            return {key: walk(child, depth + 1) for key, child in node.items()}
-        leaves.append(node)
-        return None
 
-    return walk(nest, 0), leaves
+# Not a closure: one that calls itself is a cycle, which would keep the leaves, and so their leases, alive.
+def _walk(node: Any, branches: tuple[type, ...], leaves: list[Any], depth: int) -> Structure:
+    if depth > MAX_DEPTH:
+        raise UsageError(f"Tuples and dicts are nested more than {MAX_DEPTH} deep. Flatten them.")
+    if isinstance(node, branches):
+        return [_walk(child, branches, leaves, depth + 1) for child in node]  # type: ignore[attr-defined]
+    if isinstance(node, dict):
+        return {key: _walk(child, branches, leaves, depth + 1) for key, child in node.items()}
+    leaves.append(node)
+    return None
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:

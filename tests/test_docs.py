@@ -2,7 +2,8 @@
 
 A page's blocks run in order, in one namespace that starts with `np`, `shmfeed`, `keras` and a compiled
 `model` for train.h5, in a fresh copy of the folder that `make_files` fills. Add there any file that a page
-names. A block that needs a launcher or a GPU follows the line `<!-- not run -->`, and is only compiled.
+names. A server named "train" serves train.h5. A block that needs a GPU follows the line `<!-- not run -->`,
+and is only compiled.
 """
 
 import json
@@ -51,10 +52,12 @@ def run(page, blocks):
             if isinstance(value, shmfeed.Feed):
                 value.close()
 
-failures = {}
-for page, folder, blocks in json.load(sys.stdin):
-    os.chdir(folder)
-    failures[page] = run(page, blocks)
+failures, jobs = {}, json.load(sys.stdin)
+train = shmfeed.arrays(f"{jobs[0][1]}/train.h5", ("images", "labels"))
+with shmfeed.start(shmfeed.Pipeline(train, 64, shuffle=True), workers=1, name="train"):
+    for page, folder, blocks in jobs:
+        os.chdir(folder)
+        failures[page] = run(page, blocks)
 with open(sys.argv[1], "w") as file:
     json.dump(failures, file)
 """

@@ -83,3 +83,18 @@ def test_a_job_that_has_no_room_for_its_own_window_is_told_the_budget(tmp_path):
         assert sum(map(len, feed)) == 3600
     with shmfeed.start(pipeline, workers=2, memory=str(refusal.value).split("memory=")[1].split()[0]) as feed:
         assert sum(1 for _ in zip(feed.epoch(0), feed.epoch(1), strict=True)) == 225
+
+
+def test_cached_tiny_rows_skip_the_blocks_and_keep_their_order(tmp_path):
+    rows = np.lib.format.open_memmap(tmp_path / "rows.npy", "w+", "i4", (320_000, 256))
+    rows[:] = np.arange(len(rows))[:, None]
+    rows.flush()
+    pipeline = shmfeed.Pipeline(shmfeed.arrays(tmp_path / "rows.npy"), 1000, shuffle=True)
+    orders, blocks = [], []
+    # So many workers cannot afford the page tables of a mapping.
+    for workers in (2, 16):
+        with shmfeed.start(pipeline, workers=workers) as feed:
+            orders.append([row for epoch in (0, 1) for batch in feed.epoch(epoch, 7) for row in batch[:, -1].tolist()])
+            blocks.append(feed.stats().blocks_decoded)
+    assert orders[0] == orders[1] and len(set(orders[0][:313_000])) == 313_000
+    assert blocks[0] == 0 < blocks[1]

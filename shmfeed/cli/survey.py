@@ -105,7 +105,7 @@ def _how(array: Array) -> str:
     library = ", through h5py" * _needs_library(array)
     if array.dtype.hasobject:
         return "unpacked once to the disk cache" if array.must_unpack else "row by row" + library
-    if not array.must_unpack and planner._leader(rows, Pipeline(rows, 1, shuffle=True)) is not None:
+    if not array.must_unpack and planner.leader_of(rows, Pipeline(rows, 1, shuffle=True)) is not None:
         chunks = f"chunks of {array.chunk_rows} rows" if array.chunk_rows > 1 else "blocks"
         return f"{chunks}, mixed in a window{library}"
     if array.chunk_rows == 1 and not array.must_unpack:

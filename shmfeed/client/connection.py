@@ -52,7 +52,10 @@ class Connection:
         self._inboxes: dict[int, Inbox] = {0: Inbox()}
         self._numbers = count(1)
         self._context: zmq.Context[Any] | None = None
-        self._receiving = self.closed = self.inherited = False
+        #: The thread that is receiving, and how many wait for it.
+        self._receiver: int | None = None
+        self._waiters = 0
+        self.closed = self.inherited = False
         self._ended: ShmfeedError | None = None
         self.leases: Leases | None = None
         _connections.add(self)
@@ -137,23 +140,44 @@ class Connection:
     def next(self, number: int) -> Any:
         """A stream's next notice. One waiting thread receives for all."""
         self.check()
-        inbox, starved = self._inboxes[number], False
-        with self._changed:
+        inbox, starved, me = self._inboxes[number], False, threading.get_ident()
+        try:
+            # Locks are taken only by `with`, which Ctrl-C cannot leave half done.
             while not inbox.notices:
-                self.check()
-                if self._ended:
-                    raise type(self._ended)(str(self._ended))
-                if starved := starved or inbox.starved:
-                    self._make_room()
-                if inbox.starved:
-                    inbox.starved = False
-                    self.send(protocol.Waiting(number))
-                if self._receiving:
-                    self._changed.wait()
-                else:
-                    self._receive()
-            inbox.starved = False
-            return inbox.notices.popleft()
+                with self.lock:
+                    self.check()
+                    if self._ended:
+                        raise type(self._ended)(str(self._ended))
+                    if starved := starved or inbox.starved:
+                        self._make_room()
+                    if inbox.starved:
+                        inbox.starved = False
+                        self.send(protocol.Waiting(number))
+                    if inbox.notices:
+                        break
+                    if self._receiver not in (None, me):
+                        self._waiters += 1
+                        self._changed.wait()
+                        continue
+                    self._receiver = me
+                self._receive()
+        except KeyboardInterrupt:
+            # A notice may have been lost. Each stream then starts again from where it is.
+            for each in list(self._inboxes.values()):
+                each.notices.append(None)
+            raise
+        finally:
+            if self._receiver == me:
+                self._receiver = None
+                self._wake()
+        inbox.starved = False
+        return inbox.notices.popleft()
+
+    def _wake(self) -> None:
+        with self.lock:
+            if self._waiters:
+                self._waiters = 0
+                self._changed.notify_all()
 
     def _make_room(self) -> None:
         """Give back all that the batch we wait for might need."""
@@ -167,26 +191,17 @@ class Connection:
 
     def _receive(self) -> None:
         try:
-            self._receiving = True
-            self._changed.release()
             notice = _decode(self._notices.recv())
         except zmq.Again:
+            notice = None
+        if notice is None:
             self._look_for_end()
-            return
-        except KeyboardInterrupt:
-            # A notice may have been lost. Each stream then starts again from where it is.
-            for each in list(self._inboxes.values()):
-                each.notices.append(None)
-            raise
-        finally:
-            self._changed.acquire()
-            self._receiving = False
-            self._changed.notify_all()
-        if inbox := self._inboxes.get(notice.stream):
+        elif inbox := self._inboxes.get(notice.stream):
             if isinstance(notice, Starved):
                 inbox.starved = True
             else:
                 inbox.notices.append(notice)
+        self._wake()
 
     def _look_for_end(self) -> None:
         """The server writes to this socket only to say why it ends."""
@@ -211,9 +226,13 @@ class Connection:
         self.closed = True
         for number in list(self._inboxes):
             self.shut(number)
-        with self._changed:
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: not self._receiving, 1)
+        self._wake()
+        with self.lock:
+            # The socket must outlive a receive, which ends within its time limit.
+            while self._receiver not in (None, threading.get_ident()):
+                self._waiters += 1
+                if not self._changed.wait(1):
+                    break
         if self._context:
             self._context.destroy(0)
         self._folder.close()

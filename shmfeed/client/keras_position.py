@@ -47,21 +47,25 @@ class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
         self._anchored = self._with_backup = False
 
     def on_train_begin(self, logs: object = None) -> None:
-        self._saved = None
+        if call := keras_frames.calling():
+            others = call.callbacks.callbacks
+            self._with_backup = any(isinstance(other, keras.callbacks.BackupAndRestore) for other in others)
+            # Last of all, once other callbacks have restored the weights.
+            others.append(keras.callbacks.LambdaCallback(on_train_begin=lambda _: self._begin(call)))
+
+    def _begin(self, call: keras_frames.Call) -> None:
+        self._count_iterations()
+        self._saved = self._restore(self.model._initial_epoch or call.initial_epoch, call.steps)
 
     def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
-        # Not at the start of training, when other callbacks may not yet have restored the weights.
-        optimizer = self.model.optimizer
-        # `iterations` counts updates, which are fewer than batches where gradients accumulate.
-        self._iterations, self._anchored = int(keras.ops.convert_to_numpy(optimizer._iterations)), False
-        self._epoch = epoch
-        if self._saved is None:
-            call = keras_frames.calling()
-            others = call.callbacks.callbacks if call else ()
-            self._with_backup = any(isinstance(other, keras.callbacks.BackupAndRestore) for other in others)
-            self._saved = self._restore(epoch)
+        self._count_iterations()
+        self._epoch, self._anchored = epoch, False
 
-    def _restore(self, epoch: int) -> Checkpoint:
+    def _count_iterations(self) -> None:
+        # `iterations` counts updates, which are fewer than batches where gradients accumulate.
+        self._iterations = int(keras.ops.convert_to_numpy(self.model.optimizer._iterations))
+
+    def _restore(self, epoch: int, steps_per_epoch: int | None) -> Checkpoint:
         fresh = Checkpoint(VERSION, [], 0)
         # A feed that has trained in this process, and was not interrupted, knows its place.
         if not self._path.exists() or (
@@ -89,12 +93,11 @@ class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
         if steps and not self._feed.info.known_length:
             with closing(reader):
                 reader.get(steps)
-        # Where Keras repeats the epoch in which the weights were saved, it gets the rest of that, even if nothing.
-        repeated = self._with_backup and saved.anchors[-1].epoch == epoch and self._feed.info.known_length
         at = reader.locate(steps)
-        if repeated and steps and at == Position(at.epoch):
-            last = reader.locate(steps - 1)
-            at = last._replace(step=last.step + 1)
+        # Keras repeats the epoch in which the weights were saved. If none of that is left, it goes on to the next.
+        repeated = self._with_backup and saved.anchors[-1].epoch == epoch and self._feed.info.known_length
+        if repeated and steps and at == Position(at.epoch) and steps_per_epoch in (None, len(self._feed)):
+            self.model._initial_epoch = epoch + 1
         self._feed.go_to(at, loaded=True)
         return saved
 

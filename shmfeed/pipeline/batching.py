@@ -12,7 +12,7 @@ from shmfeed.pipeline.collate import Batch, Stack, Unusable
 from shmfeed.pipeline.fetching import Direct, Pieces
 from shmfeed.pipeline.guard import Guard, Unlocated
 from shmfeed.pipeline.pipeline import Pipeline
-from shmfeed.pipeline.work import Stage, Task
+from shmfeed.pipeline.work import Stage, Task, phases_over
 from shmfeed.sources.array import AnyArray
 from shmfeed.sources.rows import Rows
 from shmfeed.sources.stored import SourceChangedError
@@ -245,7 +245,7 @@ class PieceBatcher(Batcher):
 
     def gather(self, task: Task, epoch: int, start: int, end: int) -> Batch | None:
         if self.pipeline.batch_size is None:
-            (phase,) = task.phases_over(start, end)
+            (phase,) = phases_over(task.phases, start, end)
             batch = self.fetcher.piece(task, phase.blocks[0], phase.item)
             where = lambda row: f"row {row} of {self.describe(task, epoch, start, end)}"  # noqa: E731
             return self.map_rows(batch, epoch, start * ROWS_PER_POSITION, where)

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from shmfeed.errors import DataError, UserCodeError
-from shmfeed.pipeline import collate
+from shmfeed.pipeline import collate, window
 from shmfeed.pipeline.collate import Batch
 from shmfeed.pipeline.guard import Guard
 from shmfeed.pipeline.permutation import Permutation
 from shmfeed.pipeline.reading import Reading
-from shmfeed.pipeline.work import Held, Phase, Stage, Task, derive
+from shmfeed.pipeline.work import Held, Phase, Stage, Task, derive, phases_over
 from shmfeed.protocol import Failure
 from shmfeed.ring import layout
 from shmfeed.ring.space import ALIGNMENT
@@ -62,9 +62,9 @@ class Mixer:
         self._seed, self._shuffle = seed, shuffle
         self._key: object = None
 
-    def spans(self, task: Task, epoch: int, start: int, end: int) -> Iterator[tuple[Phase, Indices, Indices]]:
+    def spans(self, phases: list[Phase], epoch: int, start: int, end: int) -> Iterator[tuple[Phase, Indices, Indices]]:
         """For each phase in the range: the place in `phase.blocks`, and the row in that block, of each position."""
-        for phase in task.phases_over(start, end):
+        for phase in phases_over(phases, start, end):
             low, high = max(start, phase.start) - phase.start, min(end, phase.end) - phase.start
             if not self._shuffle:
                 yield phase, np.zeros(high - low, np.int64), np.arange(low, high)
@@ -92,12 +92,17 @@ class Blocks(Direct):
 
     Each column of a block starts at a multiple of its row size. The whole arena is then one array of such rows,
     and a batch from 128 blocks is a single `take`.
+
+    Where the rows are mapped, blocks would only cost a copy. Tasks then come with no phases, and the same order is
+    worked out here.
     """
 
     def __init__(self, reading: Reading, seed: int, shuffle: bool) -> None:
         super().__init__(reading, seed, shuffle)
         assert reading.edges is not None
         self.edges, self._mixer = reading.edges, Mixer(seed, shuffle)
+        self._width = reading.window
+        self._known: tuple[int, list[Phase]] = -1, []
         most = int(np.diff(self.edges).max())
         self._starts: dict[int, int] = {}
         self.block_bytes = 0
@@ -109,6 +114,10 @@ class Blocks(Direct):
 
     def _first_row(self, index: int, offset: Any) -> Any:
         return -(-(offset + self._starts[index]) // self.rows.columns[index].row_bytes)
+
+    def will_need(self, block: int) -> None:
+        for index in self._starts:
+            self.rows.columns[index].will_need(self.edges[block], self.edges[block + 1] - 1)
 
     def decode(self, block: int, offset: int, guard: Guard) -> list[tuple[int, int, Failure]]:
         """Fill a block's region. Returns the ranges of its rows that could not be read."""
@@ -140,12 +149,24 @@ class Blocks(Direct):
         return bad
 
     def samples(self, task: Task, epoch: int, start: int, end: int) -> Indices:
-        spans = self._mixer.spans(task, epoch, start, end)
-        return np.concatenate([self.edges[phase.blocks][owners] + rows for phase, owners, rows in spans])
+        spans = self._mixer.spans(task.phases or self._phases(epoch), epoch, start, end)
+        return np.concatenate([self.edges[phase.blocks].take(owners) + rows for phase, owners, rows in spans])
+
+    def _phases(self, epoch: int) -> list[Phase]:
+        if self._known[0] != epoch:
+            rows, phases = np.diff(self.edges).tolist(), list[Phase]()
+            key = derive(self._seed, Stage.SHUFFLE, epoch)
+            for number, slices in enumerate(window.phases(len(rows), self._width, key)):
+                start = phases[-1].end if phases else 0
+                phases.append(Phase.of(number, start, slices, [rows[block] for block, _, _ in slices]))
+            self._known = epoch, [phase for phase in phases if phase.end > phase.start]
+        return self._known[1]
 
     def read_into(self, task: Task, epoch: int, start: int, end: int, outs: Outs) -> None:
+        if not task.phases:
+            return super().read_into(task, epoch, start, end, outs)
         done = 0
-        for phase, owners, rows in self._mixer.spans(task, epoch, start, end):
+        for phase, owners, rows in self._mixer.spans(task.phases, epoch, start, end):
             for block, ranges in task.bad.items():
                 wanted = rows[np.take(phase.blocks, owners) == block]
                 for low, high, failure in ranges:
@@ -184,11 +205,11 @@ class Pieces:
     def cut(self, task: Task, epoch: int, start: int, end: int) -> Batch:
         """May be a view of a piece, which must not be written to."""
         if not self._shuffle:
-            phases = task.phases_over(start, end)
+            phases = phases_over(task.phases, start, end)
             parts = [self._rows(task, p, 0, slice(max(start - p.start, 0), end - p.start)) for p in phases]
             return collate.join(parts, self._pad)
         parts, places = [], list[Indices]()
-        for phase, owners, rows in self._mixer.spans(task, epoch, start, end):
+        for phase, owners, rows in self._mixer.spans(task.phases, epoch, start, end):
             order = owners.argsort(kind="stable")
             places.append(order + sum(map(len, places)))
             groups = np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)
@@ -206,5 +227,5 @@ class Pieces:
 
     def blocks_at(self, task: Task, epoch: int, start: int, end: int) -> list[tuple[int, int]]:
         """The block and row of each position."""
-        spans = self._mixer.spans(task, epoch, start, end)
+        spans = self._mixer.spans(task.phases, epoch, start, end)
         return [(p.blocks[o], row) for p, owners, rows in spans for o, row in zip(owners, rows.tolist(), strict=True)]

@@ -139,6 +139,8 @@ class Maker:
                     self._make(task, cut)
             case Block(index):
                 assert isinstance(self.batcher.fetcher, Blocks)
+                for block in task.hints:
+                    self.batcher.fetcher.will_need(block)
                 extra["bad"] = self.batcher.fetcher.decode(index, task.offset, self.guard)
                 self._writer.count, self._writer.used = 1, task.size
             case Item(epoch, index):

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from shmfeed.errors import UsageError
+from shmfeed.pipeline.window import WIDTH
 from shmfeed.sources.rows import Rows, rows
 from shmfeed.sources.user import Generated
 
@@ -85,6 +86,11 @@ class Pipeline:
     def whole(self) -> bool:
         """Whether the source's items are whole batches."""
         return not isinstance(self.source, Rows) or self.source.whole
+
+    @property
+    def window(self) -> int:
+        """How many blocks are mixed at once, where the source is read in blocks."""
+        return (self.shuffle_window or WIDTH) * bool(self.shuffle)
 
 
 def whole_number(name: str, value: object, least: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shmfeed.errors import BudgetError, ShmfeedError
-from shmfeed.pipeline import collate, window
+from shmfeed.pipeline import collate
 from shmfeed.pipeline.batching import RowBatcher
 from shmfeed.pipeline.collate import Unusable
 from shmfeed.pipeline.fetching import Blocks, Direct
@@ -17,7 +17,7 @@ from shmfeed.pipeline.reading import MAX_WINDOW, Reading
 from shmfeed.pipeline.work import Cut, Plan, Task
 from shmfeed.protocol import Info, Record
 from shmfeed.ring import layout
-from shmfeed.sources.user import Generated, Items
+from shmfeed.sources.user import Generated
 
 # Slow samples are not all made for the trial: those made in this time stand for the rest of the batch.
 TRIAL_SECONDS = 0.02
@@ -62,9 +62,9 @@ def try_out(maker: Maker, *, whole_batch: bool = True) -> Trial:
     return Trial()
 
 
-def last_digests(maker: Maker, items: Items, rows: tuple[int, ...]) -> tuple[int, int]:
-    """The digests of the last two of these items, all fetched with the same seeds."""
-    digests = []
+def last_digests(maker: Maker, which: int, rows: tuple[int, ...]) -> tuple[int, int]:
+    """The digests of the last two of these items of an object, all fetched with the same seeds."""
+    items, digests = maker.items[which], []
     for row in rows:
         try:
             # A call may make a generator that the next needs seeded.
@@ -77,7 +77,7 @@ def last_digests(maker: Maker, items: Items, rows: tuple[int, ...]) -> tuple[int
 
 def make_plan(maker: Maker, trial: Trial) -> Plan:
     pipeline, source, fetcher = maker.pipeline, maker.pipeline.source, maker.batcher.fetcher
-    unit, width = pipeline.batch_size or 1, (pipeline.shuffle_window or window.WIDTH) * bool(pipeline.shuffle)
+    unit, width = pipeline.batch_size or 1, pipeline.window
     fields: dict[str, Any] = {
         "batch_bytes": trial.batch_bytes,
         "row_bytes": trial.row_bytes,
@@ -129,7 +129,7 @@ def _row_fields(maker: Maker, fetcher: Direct, size: int, width: int) -> dict[st
         fields["held_bytes"] += fetcher.first_order.nbytes
     elif isinstance(fetcher, Blocks):
         fields |= {
-            "route": "blocks",
+            "route": "direct" if maker.reading.mapped else "blocks",
             "blocks": len(fetcher.edges) - 1,
             "window": width,
             "block_rows": np.diff(fetcher.edges).tobytes(),

@@ -39,6 +39,10 @@ class Reading:
     edges: Indices | None = None
     #: The columns that are read in blocks.
     blocked: tuple[int, ...] = ()
+    #: How many blocks are mixed.
+    window: int = 0
+    #: Whether even the blocked columns are mapped, so that no block need be read.
+    mapped: bool = False
 
     def replace_column(self, index: int, column: Column) -> None:
         self.rows = replace(self.rows, columns=(*self.rows.columns[:index], column, *self.rows.columns[index + 1 :]))
@@ -73,10 +77,10 @@ class Reading:
 
 
 def arrange(pipeline: Pipeline, workers: int) -> Reading:
-    reading = Reading(pipeline.source)
+    reading = Reading(pipeline.source, window=pipeline.window)
     for index in range(len(reading.rows.columns)):
         reading.give_random_access(index, only_required=True)
-    leader = _leader(reading.rows, pipeline)
+    leader = leader_of(reading.rows, pipeline)
     if leader is not None:
         _divide(reading, leader, bool(pipeline.shuffle))
     for index in range(len(reading.rows.columns)):
@@ -102,7 +106,7 @@ def _block_rows(shard: Array, widest: int) -> int:
     return shard.chunk_rows * max(wanted // shard.chunk_rows, 1)
 
 
-def _leader(rows: Rows, pipeline: Pipeline) -> int | None:
+def leader_of(rows: Rows, pipeline: Pipeline) -> int | None:
     """The column whose blocks set the order, or None if rows are to be read one by one."""
     if pipeline.order or rows.slides:
         return None
@@ -168,12 +172,16 @@ def _even_out(edges: Indices, most: int) -> Indices:
 def _map(reading: Reading, workers: int) -> None:
     """Map what costs few page tables, tiny rows first, since they gain most."""
     room, files = max(MAX_MAPPED * 9 // 8, PAGE_TABLES * 512 // max(workers, 2)), MAX_MAPPED_FILES * 2
-    alone = [column for index, column in enumerate(reading.rows.columns) if index not in reading.blocked]
-    for column in sorted(alone, key=lambda column: column.row_bytes):
+    unmapped = set(reading.blocked)
+    for index, column in sorted(enumerate(reading.rows.columns), key=lambda each: each[1].row_bytes):
         shards = [shard for shard in column.shards if isinstance(shard, Contiguous)]
         fits = shards and _stored_bytes(column) <= room and len(shards) <= files
+        if index in reading.blocked:
+            fits = fits and _is_tiny(column) and all(shard.stride == shard.row_bytes for shard in shards)
         # A fault reads from the disk one page at a time, where hints and preadv read many at once.
-        if fits and (_is_tiny(column) or all(shard.is_cached() for shard in shards)):
+        if fits and ((_is_tiny(column) and index not in reading.blocked) or all(shard.is_cached() for shard in shards)):
             room, files = room - _stored_bytes(column), files - len(shards)
+            unmapped.discard(index)
             for shard in shards:
                 shard.map()
+    reading.mapped = not unmapped

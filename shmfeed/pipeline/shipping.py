@@ -70,11 +70,11 @@ def _dump(obj: object, file: BinaryIO) -> list[pickle.PickleBuffer]:
     return buffers
 
 
-def ship(pipeline: object) -> int:
-    """A descriptor that `unpack` reads the pipeline from."""
-    with open(os.memfd_create("shmfeed-pipeline"), "wb") as file:
+def ship(pipeline: object, *extras: object, into: int | None = None) -> int:
+    """A descriptor from which `unpack` reads a tuple of the pipeline and the extras."""
+    with open(os.memfd_create("shmfeed-pipeline") if into is None else into, "wb") as file:
         try:
-            buffers = _dump(pipeline, file)
+            buffers = _dump((pipeline, *extras), file)
         except ShmfeedError:
             raise
         except Exception as error:

@@ -9,6 +9,7 @@ from typing import Literal
 from msgspec import Raw
 from xxhash import xxh3_64_intdigest
 
+from shmfeed.pipeline.window import Slice
 from shmfeed.protocol import Failure, Info, Message, Record
 
 
@@ -133,6 +134,13 @@ class Phase(Record, frozen=True):
     #: Which of a Pull's items is meant.
     item: int = 0
 
+    @classmethod
+    def of(cls, number: int, start: int, slices: list[Slice], rows: list[int]) -> "Phase":
+        """`rows` is the length of each slice's whole block."""
+        blocks, residues, moduli = map(list, zip(*slices, strict=True))
+        size = sum(-((residue - n) // modulus) for n, (_, residue, modulus) in zip(rows, slices, strict=True))
+        return cls(number, start, start + size, blocks, rows, residues, moduli)
+
 
 def phases_over(phases: list[Phase], start: int, end: int) -> list[Phase]:
     """Those of ascending, non-empty phases that hold any of the positions."""
@@ -167,9 +175,8 @@ class Task(Message, frozen=True):
     poison: list[tuple[Spot, str]] = []
     #: The runs of a generator that are still wanted.
     runs: list[int] = []
-
-    def phases_over(self, start: int, end: int) -> list[Phase]:
-        return phases_over(self.phases, start, end)
+    #: Blocks that come soon, which the disk can fetch meanwhile.
+    hints: list[int] = []
 
 
 class Need(Message, frozen=True):

@@ -1,5 +1,7 @@
 """How a server is configured, and what it says to its templates and workers apart from tasks."""
 
+import sys
+
 import msgspec
 
 from shmfeed.pipeline.work import Done, Grant, Need, Plan, Task
@@ -33,6 +35,14 @@ class Boot(msgspec.Struct, frozen=True):
     #: A pipe whose other end only the server holds.
     tether: int
     box: int
+    #: Where a template starts anew with its pipeline shelved: its epoch, and the frameworks to import.
+    shelved: tuple[int, list[str]] | None = None
+
+    def command(self) -> list[str]:
+        return [sys.executable, "-P", "-m", "shmfeed.server.template", msgspec.json.encode(self).decode()]
+
+    def descriptors(self) -> list[int]:
+        return [each for each in (self.pipeline, self.channel, self.tether, self.box) if isinstance(each, int)]
 
 
 class Fork(Message, frozen=True):

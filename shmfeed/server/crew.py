@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,8 +12,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-import msgspec
 
 from shmfeed.errors import ServerError, UserCodeError
 from shmfeed.pipeline.work import SPOT, Done, Grant, Need, Plan, Stage, Task
@@ -147,8 +144,8 @@ class Crew:
         with theirs:
             self._roots.append(
                 subprocess.Popen(
-                    [sys.executable, "-P", "-m", "shmfeed.server.template", msgspec.json.encode(boot)],
-                    pass_fds=[fd for fd in (boot.pipeline, boot.channel, boot.tether, boot.box) if isinstance(fd, int)],
+                    boot.command(),
+                    pass_fds=boot.descriptors(),
                     env={"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, **ENVIRONMENT},
                     stdin=subprocess.DEVNULL,
                     start_new_session=True,

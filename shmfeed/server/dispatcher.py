@@ -27,6 +27,8 @@ PART_SECONDS = 0.002
 TRIES, HANG_TRIES = 5, 2
 # Losses that no sample can be blamed for, before a job is given up.
 MAX_LOSSES = 50
+# Hints go on for this many blocks after a worker last waited for the disk, since good hints end the waiting.
+DISK_MEMORY = 256
 
 
 class Send(NamedTuple):
@@ -96,6 +98,10 @@ class Dispatcher:
         assignment = self._end(slot)
         self.idle.append(slot)
         self.commons.wakeful_tasks = 0 if done.slept else self.commons.wakeful_tasks + 1
+        if done.seconds[1]:
+            self.commons.on_disk = DISK_MEMORY
+        elif self.commons.on_disk and isinstance(assignment.job.work, Block):
+            self.commons.on_disk -= 1
         self.seconds = [total + more for total, more in zip(self.seconds, done.seconds, strict=True)]
         job = assignment.job
         if assignment.refusal:
@@ -139,6 +145,7 @@ class Dispatcher:
     def _end(self, slot: int) -> Assignment:
         assignment = self.busy.pop(slot)
         assignment.job.running -= 1
+        assignment.job.store.setbacks += assignment.part is not None
         for block in assignment.reads:
             block.store.unpin(block)
         return assignment
@@ -213,16 +220,17 @@ class Dispatcher:
 
     def _candidates(self, stream: Stream) -> Iterator[tuple[Job, Entry | None, bool]]:
         """A stream's jobs in order, each with its entry if it is a batch, and whether the client needs it next."""
-        for entry in stream.queue:
-            if (job := entry.job) and job.startable:
-                first = entry is stream.queue[0]
-                missing = [block for block in entry.needs if block.done is None]
+        for entry in stream.startable():
+            assert entry.job is not None
+            first = entry is stream.queue[0]
+            if missing := [block for block in entry.needs if block.done is None]:
                 yield from ((block, None, first) for block in missing if not block.running)
-                if not missing:
-                    yield job, entry, first
-        if stream.timeline and not stream.queue:
-            yield from ((block, None, True) for block in stream.timeline.blocking() if block.startable)
-        yield from ((block, None, False) for block in stream.upcoming() if block.startable)
+            else:
+                yield entry.job, entry, first
+        if stream.timeline:
+            if not stream.queue:
+                yield from ((block, None, True) for block in stream.timeline.blocking() if block.startable)
+            yield from ((block, None, False) for block in stream.upcoming() if block.startable)
 
     def _start_one(self, stream: Stream) -> bool:
         hooked, full = self.commons.plan.info.hooked, set[object]()
@@ -246,7 +254,7 @@ class Dispatcher:
                 # It has its region first, so that no worker is replaced for a job that then cannot start.
                 unserved[job] = len(job.parts.waiting) or 1 if job.parts else 1
             else:
-                self._assign(slot, job, entry, within)
+                self._assign(slot, stream, job, entry, within)
                 return True
         self._unserved += [self._version(job) for job, workers in unserved.items() for _ in range(workers)]
         return False
@@ -374,7 +382,7 @@ class Dispatcher:
         stream.queue.append(Entry(first.epoch, first.step, failure=Failure.of(error)))
         self._failed = True
 
-    def _assign(self, slot: int, job: Job, entry: Entry | None, within: int) -> None:
+    def _assign(self, slot: int, stream: Stream, job: Job, entry: Entry | None, within: int) -> None:
         assert job.offset is not None
         needs, parts = entry.needs if entry else [], job.parts
         task = Task(
@@ -403,6 +411,8 @@ class Dispatcher:
             task = replace(task, parts=parts.held(job.offset))
         elif isinstance(job.work, Pull):
             task = replace(task, runs=[s.timeline.run for s in self.streams if isinstance(s.timeline, Generating)])
+        elif isinstance(job.work, Block) and self.commons.on_disk:
+            task = replace(task, hints=stream.hints())
         job.running += 1
         self.idle.remove(slot)
         self.busy[slot] = Assignment(job, needs, within, part)

@@ -5,7 +5,8 @@ from collections import deque
 # A task costs the server and the client about 100 microseconds, so it should take many times that.
 TASK_SECONDS = 0.003
 MAX_GROUP = 1024
-MAX_GROUP_BYTES = 8 << 20
+# Larger groups push each other out of the processor's cache, which costs more than they save.
+MAX_GROUP_BYTES = 16 << 20
 
 
 class Estimate:

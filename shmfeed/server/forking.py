@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
@@ -39,6 +40,15 @@ def unforkable() -> int:
     """The number of things that a fork would break or wrongly share: threads, sockets and pipes."""
     streams = sum(stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode) for mode in _descriptors().values())
     return len(os.listdir("/proc/self/task")) + streams
+
+
+def framework_is_running() -> bool:
+    """Whether TensorFlow or JAX has started its threads, which both name alike."""
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        with suppress(OSError):
+            names.append((task / "comm").read_bytes())
+    return any(name.startswith(b"tf_") for name in names)
 
 
 def _unshare_offsets() -> None:

@@ -182,9 +182,10 @@ class Scheduler:
                 # It was made there for another client. This one might keep it from everyone for ever.
                 commons.batches.forget(entry.job)
                 commons.batches.drop(entry.job)
-                entry.job = stream.want(entry.cut)
+                entry.job, stream.started = stream.want(entry.cut), 0
                 continue
             stream.queue.popleft()
+            stream.started = max(stream.started - 1, 0)
             if entry.job:
                 parcel, weight = self._parcel(client, number, stream, entry), entry.job.extent
             if entry.skipped:
@@ -216,7 +217,7 @@ class Scheduler:
                     entry.needs,
                 )
             )
-            entry.needs = []
+            entry.needs, stream.started = [], 0
         if not made:
             return Parcel(number, entry.epoch, entry.step, 0, False, failure=failure)
         assert job.offset is not None

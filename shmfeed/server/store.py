@@ -29,6 +29,8 @@ class Job:
     pins: int = 0
     #: The spots at which it has lost workers.
     deaths: list[Spot] = field(default_factory=list)
+    #: Whether the disk has been asked for its bytes.
+    hinted: bool = False
 
     @property
     def startable(self) -> bool:
@@ -42,6 +44,8 @@ class Store:
         self.space, self._keep, self._newest_first = Space(start, size), keep, newest_first
         self.jobs: dict[Hashable, Job] = {}
         self._spare: dict[Job, None] = {}
+        #: Counts the times that a job which was started or done may have become startable again.
+        self.setbacks = 0
 
     def want(self, key: Hashable, work: Work, tag: int = 0) -> Job:
         if (job := self.jobs.get(key)) is None:
@@ -98,4 +102,5 @@ class Store:
         """Take its region, and with it any result."""
         if job.offset is not None:
             self.space.give(job.offset, job.extent)
+        self.setbacks += job.wanted > 0
         job.offset, job.extent, job.done, job.parts = None, 0, None, None

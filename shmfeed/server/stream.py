@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import chain, count, islice
 
 from msgspec.structs import replace
 
@@ -17,6 +17,8 @@ from shmfeed.server.store import Job, Store
 from shmfeed.server.timeline import Generating, Indexed, Timeline
 
 WAKEFUL = 32
+# Blocks that the disk is asked for ahead of the workers.
+HINTS = 32
 NO_STEPS = Cut(0, 0, 0, 0, 0)
 
 
@@ -36,6 +38,8 @@ class Commons:
         self._runs = count(1)
         #: Tasks since the last in which a worker slept.
         self.wakeful_tasks = WAKEFUL
+        #: For how many more blocks the data is taken to be on the disk, and not in the page cache.
+        self.on_disk = 0
 
     @property
     def useful_workers(self) -> int:
@@ -81,6 +85,8 @@ class Stream:
         #: What is planned and not yet sent, and the bytes of all that is planned and not yet taken.
         self.queue: deque[Entry] = deque()
         self.weight = 0
+        #: How many of the first entries need no worker, as of that count of the store's setbacks.
+        self.started = self._setbacks = 0
         #: Epoch ends that are planned and not yet taken.
         self.turns = 0
         self.taken_epoch = epoch
@@ -227,6 +233,16 @@ class Stream:
             commons.total = timeline.reach
         return timeline.reach
 
+    def startable(self) -> Iterator[Entry]:
+        """The entries that need a worker. With many workers, looking at all of them each time would be slow."""
+        if self._setbacks != self.commons.batches.setbacks:
+            self.started, self._setbacks = 0, self.commons.batches.setbacks
+        for index, entry in enumerate(islice(self.queue, self.started, None), self.started):
+            if entry.job and entry.job.startable:
+                yield entry
+            elif index == self.started:
+                self.started += 1
+
     def upcoming(self) -> Iterator[Job]:
         """Blocks to make ahead, on into the next epoch."""
         if self.timeline and not self.stopped:
@@ -235,6 +251,16 @@ class Stream:
                 self._following = self._following or self.commons.timeline(self.epoch + (not self._repeat))
                 yield from self._following.upcoming() if self._following else ()
 
+    def hints(self) -> list[int]:
+        """The next blocks that the disk has not been asked for."""
+        soon = islice(
+            chain((job for entry in self.queue for job in entry.needs if job.done is None), self.upcoming()), HINTS
+        )
+        jobs = {job: None for job in soon if not (job.hinted or job.running)}
+        for job in jobs:
+            job.hinted = True
+        return [job.tag for job in jobs]
+
     def discard(self, entry: Entry) -> None:
         for job in entry.needs:
             job.store.drop(job)
@@ -242,7 +268,7 @@ class Stream:
             entry.job.store.drop(entry.job)
 
     def stop(self) -> None:
-        self.stopped = True
+        self.stopped, self.started = True, 0
         while self.queue:
             self.discard(self.queue.pop())
         for timeline in (self.timeline, self._following):

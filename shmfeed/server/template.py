@@ -14,22 +14,23 @@ import traceback
 from contextlib import suppress
 from functools import partial, reduce
 from importlib import import_module
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
-import numpy as np
+from msgspec.structs import replace
 
 from shmfeed.errors import ShmfeedError, UsageError, UserCodeError
-from shmfeed.pipeline import planning, shipping
-from shmfeed.pipeline.fetching import Direct
+from shmfeed.pipeline import shipping
 from shmfeed.pipeline.maker import Maker
 from shmfeed.pipeline.pipeline import Pipeline
 from shmfeed.pipeline.seeding import Seeder
 from shmfeed.pipeline.work import Plan
 from shmfeed.protocol import Channel, Failure, frame
-from shmfeed.server import forking, worker
+from shmfeed.server import forking, trials, worker
 from shmfeed.server.control import TO_CHILD, Boot, Born, Fork, Ready, Reaped
-from shmfeed.sources.user import Files, Items
+from shmfeed.server.holding import Loaded, Shelved
+
+FRAMEWORKS = ("tensorflow", "jax", "torch", "keras")
 
 
 def _import_pipeline(spec: str) -> object:
@@ -48,7 +49,7 @@ def _import_pipeline(spec: str) -> object:
 
 def _load(source: int | str) -> Pipeline:
     try:
-        pipeline = shipping.unpack(source) if isinstance(source, int) else _import_pipeline(source)
+        pipeline = shipping.unpack(source)[0] if isinstance(source, int) else _import_pipeline(source)
     except ShmfeedError:
         raise
     except BaseException as error:
@@ -61,72 +62,41 @@ def _load(source: int | str) -> Pipeline:
     return pipeline
 
 
-def _refuse_cursors(maker: Maker, timeout: float) -> None:
-    """An object walks a cursor if an item differs from the one before it, but not with the index asked for."""
-
-    def fetch(items: Items, *rows: int) -> tuple[int, int] | None:
-        return forking.in_child(partial(planning.last_digests, maker, items, rows), tuple[int, int], timeout)
-
-    for items in maker.items:
-        if len(items) > 1 and not isinstance(items, Files) and type(items.owner) not in (list, tuple, np.ndarray):
-            # Index 1 is the one repeated, since many a cursor rewinds at index 0.
-            again = fetch(items, 0, 1, 1)
-            if again and again[0] != again[1] and fetch(items, 0, 1, 2 % len(items)) == again:
-                raise UsageError(
-                    f"{items.label} ignores its index and walks a cursor of its own, so each worker would "
-                    "repeat the same items. Use the index, or wrap it in shmfeed.generator."
-                )
-            # The other way to depend on what came before is to reshuffle on being asked for index 0.
-            alone = fetch(items, 1, 1) if again and again[0] == again[1] != 0 else again
-            if alone != again and alone and alone[0] == alone[1] != 0 and fetch(items, 1, 1) == alone:
-                raise UsageError(
-                    f"{items.label} walks a cursor of its own: index 1 gives another item once index 0 has been "
-                    "read, which only one worker would see. Move any reshuffle into on_epoch_end."
-                )
-
-
-def _prepare(maker: Maker, timeout: float) -> Plan:
-    pipeline, fetcher, trial = maker.pipeline, maker.batcher.fetcher, planning.Trial()
-    maker.run_hooks(-1, 0)
-    if pipeline.order and isinstance(fetcher, Direct):
-        fetcher.first_order = maker.order(0)
-
-    def try_out() -> tuple[planning.Trial, bool]:
-        before = forking.unforkable()
-        return planning.try_out(maker), forking.unforkable() == before
-
-    # In a child first, since the user's code may crash, or start threads that a fork would not carry.
-    tries = not maker.plain and pipeline.source.kind != "generator"
-    if tries and (result := forking.in_child(try_out, tuple[planning.Trial, bool], timeout)):
-        trial, harmless = result
-        if harmless:
-            # What the user's code loads on first use is then loaded once, and shared.
-            planning.try_out(maker, whole_batch=False)
-            maker.guard.find_generators()
-        _refuse_cursors(maker, timeout)
-    return planning.make_plan(maker, trial)
-
-
-def _fingerprint(maker: Maker, timeout: float) -> int:
-    def hash_state() -> int:
-        with suppress(Exception):
-            return shipping.fingerprint(maker.pipeline.source.hooked)
-        return int.from_bytes(os.urandom(7))
-
-    # In a child, since pickling writes to every object, which would unshare its page.
-    return (forking.in_child(hash_state, int, timeout) or 0) if getattr(maker.pipeline.source, "hooked", ()) else 0
-
-
-def _connect(descriptor: int) -> Channel[Any]:
+def _connect(descriptor: int, *, greet: bool = True) -> Channel[Any]:
     os.set_inheritable(descriptor, False)
     channel: Channel[Any] = Channel(socket.socket(fileno=descriptor), TO_CHILD)
-    channel.socket.sendall(frame(Born(os.getpid())))
+    if greet:
+        channel.socket.sendall(frame(Born(os.getpid())))
     # A process that the user's code forks must not keep it open, or this one's death would go unseen.
     os.register_at_fork(after_in_child=channel.socket.close)
     return channel
 
 
-def _serve(maker: Maker, channel: Channel[Any], boot: Boot, version: int, plan: Plan | None) -> None:
+def _take_over(held: Loaded | Shelved, channel: Channel[Any], version: int, plan: Plan | None) -> None:
+    """Report that the template of an epoch is ready, and serve as it."""
+    restarts = False
+    if isinstance(held, Loaded) and not held.loaded.broken and forking.framework_is_running():
+        try:
+            held, restarts = held.shelved(), True
+        except ShmfeedError as error:
+            held.maker().broken = error
+    ready = frame(Ready(plan, held.fingerprint()))
+    if restarts and isinstance(held, Shelved):
+        channel.socket.sendall(ready)
+        _restart(held, channel, version)
+    _serve(held, channel, version, ready)
+
+
+def _restart(held: Shelved, channel: Channel[Any], version: int) -> NoReturn:
+    """Become a fresh interpreter, which is the only way to be rid of a framework's threads."""
+    imports = [name for name in FRAMEWORKS if name in sys.modules]
+    boot = replace(held.boot, pipeline=held.descriptor, channel=channel.socket.fileno(), shelved=(version, imports))
+    for descriptor in boot.descriptors():
+        os.set_inheritable(descriptor, True)
+    os.execv(sys.executable, boot.command())
+
+
+def _serve(held: Loaded | Shelved, channel: Channel[Any], version: int, ready: bytes = b"") -> None:
     def reap(*_: object) -> None:
         with suppress(ChildProcessError, OSError):
             while (child := os.waitpid(-1, os.WNOHANG))[0]:
@@ -137,21 +107,15 @@ def _serve(maker: Maker, channel: Channel[Any], boot: Boot, version: int, plan: 
             os.close(other)
         new = _connect(own)
         if order.slot is not None:
-            return worker.work(maker, new, arena, boot.box, order.slot)
+            return worker.work(held.maker(), new, arena, held.boot.box, order.slot)
         os.close(arena)
-        try:
-            if not maker.broken:
-                maker.run_hooks(version, order.version)
-        except ShmfeedError as error:
-            maker.broken = error
-        return _serve(maker, new, boot, order.version, None)
+        return _take_over(held.advanced(version, order.version), new, order.version, None)
 
-    ready = Ready(plan, _fingerprint(maker, boot.timeout))
     # A collection in a worker would otherwise write to every object that it inherits.
     gc.freeze()
     gc.enable()
     worker.trim_heap(0)
-    channel.socket.sendall(frame(ready))
+    channel.socket.sendall(ready)
     signal.signal(signal.SIGCHLD, reap)
     while True:
         for order in channel.receive(descriptors=True):
@@ -161,19 +125,26 @@ def _serve(maker: Maker, channel: Channel[Any], boot: Boot, version: int, plan: 
             os.close(arena)
 
 
+def _start(boot: Boot, channel: Channel[Any]) -> None:
+    if boot.shelved and isinstance(boot.pipeline, int):
+        version, imports = boot.shelved
+        for name in imports:
+            import_module(name)
+        return _serve(Shelved(boot.pipeline, boot), channel, version)
+    try:
+        held = Loaded(Maker(_load(boot.pipeline), boot.workers), boot)
+        plan = trials.prepare(held)
+        worker.rehearse(with_code=not held.loaded.plain)
+    except ShmfeedError as error:
+        return channel.socket.sendall(frame(Ready(failure=Failure.of(error))))
+    return _take_over(held, channel, 0, plan)
+
+
 def main() -> None:
     boot = msgspec.json.decode(sys.argv[1], type=Boot)
     forking.die_with(boot.tether)
-    channel = _connect(boot.channel)
     with suppress(EOFError, ConnectionError):
-        try:
-            maker = Maker(_load(boot.pipeline), boot.workers)
-            plan = _prepare(maker, boot.timeout)
-            worker.rehearse(with_code=not maker.plain)
-        except ShmfeedError as error:
-            channel.socket.sendall(frame(Ready(failure=Failure.of(error))))
-        else:
-            _serve(maker, channel, boot, 0, plan)
+        _start(boot, _connect(boot.channel, greet=not boot.shelved))
     os._exit(0)
 
 

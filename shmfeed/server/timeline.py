@@ -99,7 +99,7 @@ class Indexed(Timeline):
     def _advance(self, start: int) -> bool:
         # Known sizes let a resumed stream pass what lies behind it by arithmetic alone.
         while self._rows and not self._ahead and (coming := next(self._future, None)):
-            phase = self._phase(*coming, [self._rows[block] for block, _, _ in coming[1]])
+            phase = Phase.of(coming[0], self.reach, coming[1], [self._rows[block] for block, _, _ in coming[1]])
             if phase.end > start:
                 self._ahead.append((*coming, [self._want(block) for block in phase.blocks]))
             else:
@@ -124,16 +124,9 @@ class Indexed(Timeline):
                     self._reported.add(job.tag)
                     self.skipped += done.skipped
         self._ahead.popleft()
-        self._enter(self._phase(number, slices, rows), jobs)
+        self._enter(Phase.of(number, self.reach, slices, rows), jobs)
         self._look_ahead()
         return True
-
-    def _phase(self, number: int, slices: list[window.Slice], rows: list[int]) -> Phase:
-        blocks, residues, moduli = map(list, zip(*slices, strict=True))
-        size = sum(
-            (n - residue + modulus - 1) // modulus for n, (_, residue, modulus) in zip(rows, slices, strict=True)
-        )
-        return Phase(number, self.reach, self.reach + size, blocks, rows, residues, moduli)
 
     @property
     def nearly_over(self) -> bool:

@@ -60,6 +60,9 @@ class Array(ABC):
         Raises DataError, naming the file and the place, for what cannot be read.
         """
 
+    def will_need(self, low: int, high: int) -> None:  # noqa: B027
+        """Have the kernel start reading those rows from the disk."""
+
     def describe(self, row: int) -> str:
         """Where a row comes from, for a message."""
         return f"row {row} of {self.label}"

@@ -151,6 +151,13 @@ class Column:
         last = rows + (self.row_shape[0] - 1)
         return np.array_equal(self.edges.searchsorted(rows, "right"), self.edges.searchsorted(last, "right"))
 
+    def will_need(self, first: int, last: int) -> None:
+        """Hint at the ascending samples from one to another, unless they are far apart."""
+        low, high = self.locate(np.array([first, last])).tolist()
+        shard = int(self.edges.searchsorted(low, "right")) - 1
+        if high - low < 4 * (last - first + 1) and high < self.edges[shard + 1]:
+            self.shards[shard].will_need(low - int(self.edges[shard]), high + 1 - int(self.edges[shard]))
+
     def chunk_edges(self, samples: Indices) -> list[int]:
         """Where ascending samples pass from one chunk to the next, with 0 and their number."""
         rows = self.locate(samples)

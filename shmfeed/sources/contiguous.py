@@ -63,6 +63,9 @@ class Contiguous(Array):
             mapping.madvise(mmap.MADV_WILLNEED)
             self._mapped = np.ndarray((len(self), self.row_bytes), np.uint8, mapping, skip)
 
+    def will_need(self, low: int, high: int) -> None:
+        self.file.will_need(self.offset + low * self.stride, (high - low) * self.stride)
+
     def read_into(self, rows: Indices, out: AnyArray) -> None:
         """As for any Array. Where `out` has room for more, each of `rows` starts a run that fills its share."""
         if not out.size:
@@ -107,7 +110,7 @@ class Contiguous(Array):
             if sum(map(os.preadv, repeat(descriptor), zip(raw), offsets, repeat(os.RWF_NOWAIT))) == raw.size:
                 return None
         for offset in offsets:
-            os.posix_fadvise(descriptor, offset, raw.shape[1], os.POSIX_FADV_WILLNEED)
+            self.file.will_need(offset, raw.shape[1])
         for row, offset in zip(raw, offsets, strict=True):
             self._fill(row, offset)
         return None

@@ -3,12 +3,15 @@
 import os
 import stat
 from collections import OrderedDict
+from contextlib import suppress
 from dataclasses import dataclass
 
 from shmfeed.errors import DataError
 
 # Thousands of shards must work under a limit of 256 descriptors, beside those of libhdf5 and user code.
 MAX_OPEN = 96
+# The kernel cuts a hint short at the device's read-ahead size, which is often this.
+MAX_HINT = 128 << 10
 _open: "OrderedDict[StoredFile, int]" = OrderedDict()
 
 
@@ -44,6 +47,12 @@ class StoredFile:
                 f"Cannot read {self.path}: {error.strerror}. Leave the file in place during a run."
             ) from None
         return _open[self]
+
+    def will_need(self, offset: int, size: int) -> None:
+        """A hint, so any error is left to the read."""
+        with suppress(OSError, DataError):
+            for start in range(offset, min(offset + size, self.size), MAX_HINT) if offset >= 0 else ():
+                os.posix_fadvise(self.descriptor(), start, min(offset + size - start, MAX_HINT), os.POSIX_FADV_WILLNEED)
 
     def check(self) -> None:
         """Raise unless the file is as it was. Call it after a read, which it then vouches for."""

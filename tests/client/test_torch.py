@@ -157,3 +157,14 @@ def test_lightning_trains_on_every_row_once_an_epoch_and_resumes(tmp_path):
     assert seen == expected[:8]
     fit(tmp_path / "step=8.ckpt", max_epochs=3)
     assert seen == expected and validated[-10:] == list(range(10))
+
+
+def test_a_dropped_batch_is_released_without_the_garbage_collector():
+    gc.disable()
+    try:
+        with start(np.zeros((400, 1 << 16), "u1")) as feed:
+            assert sum(map(len, feed.torch())) == 400
+            feed._connection.leases.collect()
+            assert len(feed._connection.leases._out) <= 1
+    finally:
+        gc.enable()

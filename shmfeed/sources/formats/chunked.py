@@ -57,6 +57,10 @@ class Chunked(Tiled):
     def prepare(self) -> None:
         _ = self.table
 
+    def will_need(self, low: int, high: int) -> None:
+        for offset, size, _ in self.table[low // self.chunks[0] : -(-high // self.chunks[0])].ravel().tolist():
+            self.file.will_need(offset, size)
+
     def read_into(self, rows: Indices, out: AnyArray) -> None:
         if not out.size or (self.direct and self._read_direct(rows, out)):
             return
@@ -73,11 +77,9 @@ class Chunked(Tiled):
     def _read_singles(self, rows: Indices, out: AnyArray) -> None:
         """Each row is a chunk. The kernel fetches the later ones while the first are inflated."""
         entries = self.table.reshape(-1)[rows].tolist()
-        descriptor = self.file.descriptor()
         seen: dict[int, int] = {}
         for offset, size, _ in entries[1:]:
-            if size and 0 <= offset < self.file.size:
-                os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)
+            self.file.will_need(offset, size)
         for index, (row, entry) in enumerate(zip(rows.tolist(), entries, strict=True)):
             if row in seen:
                 out[index] = out[seen[row]]
