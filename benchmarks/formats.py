@@ -61,25 +61,38 @@ def gzip() -> Iterator[Table]:
     yield table
 
 
-@benchmark
-def jpeg() -> Iterator[Table]:
-    folder = data.jpegs()
+def _labelled(folder: str) -> tuple[list[str], Any]:
     paths = sorted(glob.glob(f"{folder}/*/*.jpg"))
-    labels = np.array([int(os.path.basename(os.path.dirname(path))) for path in paths], "int32")
+    return paths, np.array([int(os.path.basename(os.path.dirname(path))) for path in paths], "int32")
+
+
+def photos(size: tuple[int, int]) -> Workload:
+    folder = data.jpegs()
+    paths, labels = _labelled(folder)
 
     def sample(index: int) -> Batch:
         from PIL import Image
 
-        return np.array(Image.open(paths[index]).convert("RGB").resize(SIZE, Image.BILINEAR)), labels[index]
+        return np.array(Image.open(paths[index]).convert("RGB").resize(size[::-1], Image.BILINEAR)), labels[index]
 
     def batch(step: int) -> Batch:
         import cv2
 
         cv2.setNumThreads(0)
-        chosen, images = picks(len(paths), 32, step), np.empty((32, *SIZE, 3), "uint8")
+        chosen, images = picks(len(paths), 32, step), np.empty((32, *size, 3), "uint8")
         for image, index in zip(images, chosen, strict=True):
-            cv2.resize(cv2.imread(paths[index], cv2.IMREAD_COLOR_RGB), SIZE, dst=image)
+            cv2.resize(cv2.imread(paths[index], cv2.IMREAD_COLOR_RGB), size[::-1], dst=image)
         return images, labels[chosen]
+
+    def pipeline() -> Any:
+        return shmfeed.Pipeline(shmfeed.images(folder, size=size), 32, shuffle=True)
+
+    return Workload(len(paths), 32, sample, batch, pipeline)
+
+
+@benchmark
+def jpeg() -> Iterator[Table]:
+    work, (paths, labels) = photos(SIZE), _labelled(data.jpegs())
 
     def native() -> Trial:
         import tensorflow as tf
@@ -92,13 +105,6 @@ def jpeg() -> Iterator[Table]:
         batches = files.map(load, num_parallel_calls=WORKERS, deterministic=False).batch(32)
         return streaming(batches.prefetch(4).as_numpy_iterator())
 
-    work = Workload(
-        len(paths),
-        32,
-        sample,
-        batch,
-        lambda: shmfeed.Pipeline(shmfeed.images(folder, size=SIZE), 32, shuffle=True),
-    )
     contestants = [
         *tuned(work),
         Contestant("tf.data, its own ops", native, ["tensorflow"], "threads"),

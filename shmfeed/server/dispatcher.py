@@ -1,9 +1,4 @@
-"""The half of the scheduler that gives jobs their regions and workers, and takes their results. No I/O.
-
-Space is granted in the order of each stream, and two things make sure that a stream's next batch can always be
-made. The last third of the room for batches is never leased, and is given only to a batch that is needed next.
-And any result can be made again, so that batch may take the regions of results that are needed later.
-"""
+"""The half of the scheduler that gives jobs to workers, and takes their results. No I/O."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,15 +9,11 @@ from msgspec.structs import replace
 from shmfeed.errors import BudgetError, ServerError, ShmfeedError
 from shmfeed.pipeline.work import Block, Cut, Done, Grant, Held, Order, Pull, Spot, Stage, Task
 from shmfeed.protocol import Failure
-from shmfeed.ring.space import aligned
-from shmfeed.server.budget import least_window
-from shmfeed.server.parts import Parts
+from shmfeed.server.placing import Placer
 from shmfeed.server.store import Job
 from shmfeed.server.stream import Commons, Entry, Stream
 from shmfeed.server.timeline import Generating
 
-# A part should take long enough to be worth a task of its own.
-PART_SECONDS = 0.002
 # A sample is blamed once it has lost this many workers. Kills can be chance; each hang costs a whole timeout.
 TRIES, HANG_TRIES = 5, 2
 # Losses that no sample can be blamed for, before a job is given up.
@@ -62,10 +53,10 @@ class Dispatcher:
         self.busy: dict[int, Assignment] = {}
         #: The last is used first: it is warm, and the rest stay small.
         self.idle: list[int] = []
-        self.batches_made = self.blocks_made = self.losses = 0
+        self.blocks_made = self.losses = 0
         self.seconds = [0.0] * 4
         self._poison: dict[Spot, str] = {}
-        self._thief: Stream | None = None
+        self._placer = Placer(commons, self.streams, self.busy)
         self._unserved: list[int] = []
         self._failed = False
 
@@ -164,7 +155,7 @@ class Dispatcher:
             job.store.forget(job)
             self._poison.clear()
         if isinstance(job.work, Cut):
-            self.batches_made += done.count
+            commons.batches_made += done.count
             if done.count:
                 commons.batch.note(done.largest, seconds, done.count)
         elif done.count:
@@ -245,8 +236,10 @@ class Dispatcher:
                     self._finish(job, Done(failure=failed[0].failure))
                     self._failed = True
                 return False
-            within = self._place_batch(stream, entry, urgent) if entry else self._place_block(stream, job, urgent)
-            if self._failed:
+            try:
+                within = self._placer.batch(stream, entry, urgent) if entry else self._placer.block(stream, job, urgent)
+            except BudgetError as error:
+                self._abort(stream, error)
                 return False
             if within is None:
                 full.add(job.store)
@@ -273,108 +266,6 @@ class Dispatcher:
         if self.commons.plan.route == "generator":
             return max(self.idle)
         return self.idle[-1]
-
-    def _place_batch(self, stream: Stream, entry: Entry, urgent: bool) -> int | None:
-        """Give the job a region. Returns how far into the store it may lie, or None if there is no room."""
-        job = entry.job
-        assert job is not None
-        commons, store, largest = self.commons, job.store, self.commons.budget.largest_batch
-        reserve = stream.may_fill_reserve or (urgent and (stream.waiting or not commons.shared))
-        within = store.space.size if reserve else 2 * largest
-        if not job.parts:
-            job.work = entry.cut
-        if job.offset is not None:
-            return within
-        parts = self._divide(stream, entry.cut)
-        size = min(max(job.size, commons.batch.size * entry.cut.count, parts.size if parts else 0), largest)
-        victims = self._later_results() if urgent and stream.waiting and not self._is_running(stream) else []
-        while not store.place(job, size, within):
-            if not victims:
-                stream.starved |= urgent
-                return None
-            store.vacate(victims.pop())
-        job.parts = parts
-        return within
-
-    def _divide(self, stream: Stream, cut: Cut) -> Parts | None:
-        """Where there is too little room for each worker to make a batch, and for the first batch of all."""
-        commons = self.commons
-        if not commons.plan.divisible or cut.count > 1 or not (stream.crowded or not self.batches_made):
-            return None
-        count = min(cut.size, len(self.versions), int(commons.batch.seconds / PART_SECONDS))
-        parts = Parts(cut.size, count, commons.row.size) if count > 1 else None
-        return parts if parts and parts.size <= commons.budget.largest_batch else None
-
-    def _later_results(self) -> list[Job]:
-        """The results that hold a region, and that no client is waiting for."""
-        awaited = {stream.queue[0].job for stream in self.streams if stream.waiting and stream.queue}
-        jobs = {entry.job: None for stream in self.streams for entry in stream.queue if entry.job}
-        return [job for job in jobs if job.offset is not None and not (job.running or job.pins or job in awaited)]
-
-    def _is_running(self, stream: Stream) -> bool:
-        return any(entry.job.running for entry in stream.queue if entry.job)
-
-    def _place_block(self, stream: Stream, job: Job, urgent: bool) -> int | None:
-        commons, store = self.commons, job.store
-        size = commons.block.size * (job.work.count if isinstance(job.work, Pull) else 1)
-        size = min(job.size or size, store.space.size)
-        # What a generator has yielded is costly to make again, so it is never read far enough ahead to be evicted.
-        within = store.space.size // (2 if isinstance(job.work, Pull) and not urgent else 1)
-        if (
-            job.offset is not None
-            or store.place(job, size, within)
-            or (urgent and self._take_blocks(stream, job, size))
-        ):
-            return within
-        return None
-
-    def _take_blocks(self, stream: Stream, job: Job, size: int) -> bool:
-        """Evict blocks that are needed later, or by others, for a client that is waiting."""
-        commons, store, head = self.commons, job.store, stream.queue[0] if stream.queue else None
-        stream.starved = True
-        thief = self._thief
-        if not stream.waiting or (thief and thief is not stream and thief.waiting and thief in self.streams):
-            return False
-        self._thief = stream
-        needed = set(head.needs if head else [])
-        if stream.timeline and not head:
-            needed = {
-                *stream.timeline.blocking(),
-                *(block for jobs in stream.timeline.jobs.values() for block in jobs),
-            }
-        victims = [
-            other
-            for other in store.jobs.values()
-            if other.offset is not None and not (other.pins or other.running) and other not in needed
-        ]
-        while victims:
-            store.vacate(victims.pop())
-            stream.thefts += len(self.streams) > 1
-            if stream.thefts > 4 * commons.plan.window > 0:
-                break
-            if store.place(job, size, store.space.size):
-                return True
-        if victims or not self.busy:
-            windows = len(self.streams) if victims else 1
-            wanted = max(
-                least_window(commons.plan),
-                2 * (sum(block.extent for block in needed) + aligned(size)) * (not victims),
-            )
-            budget = commons.budget
-            memory = budget.scaled_by(max(windows * wanted / budget.window, 1.25))
-            cause = (
-                "Jobs at different points of an epoch each need a shuffle window"
-                if victims
-                else "The blocks that one batch needs are larger than the first was"
-            )
-            self._abort(
-                stream,
-                BudgetError(
-                    f"{cause}, and the arena's {budget.window / 1e6:.3g} MB for that is full. "
-                    f"Give memory={memory} or more."
-                ),
-            )
-        return False
 
     def _abort(self, stream: Stream, error: ShmfeedError) -> None:
         first = stream.queue[0] if stream.queue else stream

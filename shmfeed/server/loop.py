@@ -253,7 +253,7 @@ class Server:
             template_pids=[process.pid for process in self.crew.templates.values() if process.pid],
             worker_pids=[process.pid for process in self.crew.workers.values() if process.pid],
             uptime_seconds=now - self.began,
-            batches_made=dispatcher.batches_made,
+            batches_made=scheduler.commons.batches_made,
             batches_served=scheduler.served,
             bytes_served=scheduler.bytes_served,
             blocks_decoded=dispatcher.blocks_made,

@@ -1,7 +1,8 @@
 """The scheduler: events in, commands out, and no I/O. It alone owns regions, so no lock crosses processes.
 
 Each stream plans a few entries ahead, and each entry wants one job. Streams that want the same job share it.
-The Dispatcher gives jobs their regions and workers; this class admits clients, and sends them what is done.
+The Dispatcher gives jobs their workers, and the Placer their regions; this class admits clients, and sends
+them what is done.
 
 A region goes to a client as a parcel, and stays pinned until the client releases it, closes its stream without
 having taken it, or dies.

@@ -36,6 +36,7 @@ class Commons:
         self.block = Estimate(plan.block_bytes, 0.0, budget.window // (16 * min(plan.blocks or 1, 32)))
         self.row = Estimate(plan.row_bytes, 0.0, 0)
         self._runs = count(1)
+        self.batches_made = 0
         #: Tasks since the last in which a worker slept.
         self.wakeful_tasks = WAKEFUL
         #: For how many more blocks the data is taken to be on the disk, and not in the page cache.

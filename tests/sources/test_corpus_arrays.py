@@ -39,11 +39,19 @@ def test_hdf5_files_equal_h5py(corpus):
                 check_dataset(path, name, file[name])
 
 
+def h5py_reads(dataset):
+    """Older versions of libhdf5 read what newer ones refuse."""
+    try:
+        return dataset[()] is not None
+    except OSError:
+        return False
+
+
 def check_dataset(path, name, dataset):
     if dataset.shape is None:
         with pytest.raises(shmfeed.DataError, match="no rows"):
             shmfeed.arrays(path, name)
-    elif name == "minbits_full":
+    elif name == "minbits_full" and not h5py_reads(dataset):
         with pytest.raises(shmfeed.DataError, match=r"minbits_full.*corrupt"):
             read(array_of(path, name))
     elif dataset.dtype.names and dataset.dtype.hasobject:

@@ -72,6 +72,8 @@ def text_variable(file: StoredFile, label: str, shape: tuple[int, ...], load: Ca
     """A char matrix, as a string for each of its rows."""
     if len(shape) != 2:
         unsupported(label, "char array of more than two axes")
+    if shape[1] >= 1 << 28:
+        raise ValueError(f"a line of text claims {shape[1]:,} characters")
     dtype = np.dtype(f"U{max(1, shape[1])}")
     rows = partial(_loaded_lines, load)
     length = shape[0] if shape[1] else 0
