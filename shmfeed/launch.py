@@ -14,7 +14,7 @@ from shmfeed import runtime
 from shmfeed.client import ranks
 from shmfeed.client.connection import Connection
 from shmfeed.client.feed import Feed
-from shmfeed.errors import UsageError
+from shmfeed.errors import BudgetError, UsageError
 from shmfeed.pipeline import shipping
 from shmfeed.pipeline.pipeline import Pipeline, whole_number
 from shmfeed.server.control import Settings
@@ -40,6 +40,8 @@ def configure(
         size = None if size is None else whole_number("memory", int(size), 1)
     except (humanfriendly.InvalidSize, TypeError, ValueError, OverflowError):
         raise UsageError(f'memory must be bytes, or text such as "512MiB", but is {memory!r}.') from None
+    if size is not None and size < 1 << 20:
+        raise BudgetError(f'memory={memory!r} is {size:,} bytes, too little for anything. Give a unit, as in "512MiB".')
     name = None if name is None else runtime.check_name(name)
     with runtime.Folder() as folder:
         shipped = pipeline if isinstance(pipeline, str) else shipping.ship(pipeline)

@@ -63,7 +63,7 @@ def feed():
 
 
 @settings(seeded, max_examples=300)
-@given(st.dictionaries(st.sampled_from(["version", "epoch", "position", "pipeline", "next_batch"]), plain, max_size=2))
+@given(st.dictionaries(st.sampled_from(["version", "epoch", "position", "pipeline", "witness"]), plain, max_size=2))
 def test_a_damaged_position_is_refused_or_gives_the_end_of_an_epoch(feed, damage):
     with suppress(shmfeed.ShmfeedError):
         saved = feed.state_dict() | {"epoch": 0, "position": 0} | damage

@@ -1,7 +1,10 @@
 """The four sources of user code: what arrives, in what order, and in what shape."""
 
+import collections
+import itertools
 import os
 import time
+import types
 
 import numpy as np
 import pytest
@@ -297,3 +300,30 @@ def test_the_stream_is_the_same_at_any_worker_count(kind):
     assert one == five
     values = np.concatenate(one).ravel()
     assert len(np.unique(values)) == len(values)
+
+
+def test_every_endless_shard_gets_its_turn():
+    source = shmfeed.generator(lambda shard: itertools.repeat(np.array([shard])), shards=range(70), steps=140)
+    assert joined(batches_of(source)) == [*range(70)] * 2
+
+
+def test_a_generator_of_empty_batches_is_an_error():
+    with pytest.raises(shmfeed.UserCodeError, match="in a row with no rows"):
+        batches_of(shmfeed.generator(lambda: itertools.repeat(np.zeros(0))), 4)
+
+
+def test_load_gets_each_path_as_it_was_given(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    labels = {"cats/1.npy": 0, "dogs/1.npy": 1}
+    assert joined(batches_of(shmfeed.files(list(labels), lambda path: np.array([labels[path]])))) == [0, 1]
+
+
+@pytest.mark.parametrize("kind", [collections.OrderedDict, types.SimpleNamespace])
+def test_a_map_that_writes_in_place_leaves_stored_records_alone(kind):
+    def add(record):
+        values = record["a"] if isinstance(record, dict) else record.a
+        values += 1
+        return values
+
+    source = shmfeed.samples([kind(a=np.zeros(1)) for _ in range(4)])
+    assert [joined(batches) for batches in epochs_of(source, 2, epochs=3, map_sample=add)] == [[[1]] * 4] * 3

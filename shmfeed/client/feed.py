@@ -1,6 +1,6 @@
 """The Feed, which is all that a training script sees of a server."""
 
-import copy
+import json
 import operator
 import os
 import threading
@@ -14,9 +14,8 @@ from importlib import import_module
 from typing import Any
 
 import msgspec
-from xxhash import xxh3_64
 
-from shmfeed import nest, protocol, runtime
+from shmfeed import protocol, runtime
 from shmfeed.client import ranks, state
 from shmfeed.client.connection import Connection
 from shmfeed.client.cursor import END, Cursor, Position, Record, log
@@ -42,11 +41,15 @@ class Feed:
         self._record, self._lock = Record(), threading.Lock()
         self._parked: Cursor | None = None
         self._steps: dict[int, int] = {}
+        #: The first batch of the latest pass over an object with hooks, by its epoch.
+        self._witnesses: dict[int, state.Witness] = {}
         #: After the last batch handed out.
         self.position = Position(0)
         self._pass: Pass | None = None
         #: Where the next `fit` goes on from, if later than its `initial_epoch`.
         self.trained = Position(0)
+        #: Its steps from the start of epoch 0, where epochs of unknown length were joined.
+        self.trained_steps = 0
         #: Whether that was loaded, and not reached by training. And the `fit` that is under way, if any.
         self.loaded = False
         self.fitting: Any = None
@@ -68,6 +71,10 @@ class Feed:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __repr__(self) -> str:
+        # Keras shows this when it is given the feed itself.
+        return "<shmfeed.Feed: iterate over it, or pass on its keras(), tf_dataset() or torch()>"
 
     def __reduce__(self) -> Any:
         raise UsageError("A feed cannot be pickled. Call shmfeed.connect in the process that needs one.")
@@ -127,6 +134,11 @@ class Feed:
                         "loop on one rank may pass over a step. Fix the data, or use larger batches. "
                         f"{self._record.last_report}"
                     )
+                if self.info.hooked and batch is not None and cursor.step == at.step + 1:
+                    self._note_witness(at, batch)
+                if self.info.counts and self.info.known_length and self._steps and cursor.step == self.count(at.base):
+                    # The end comes in a notice of its own, which a loop that stops here would never take.
+                    cursor.at_end()
                 if track:
                     self.position = cursor.position
                 if batch is not None:
@@ -202,23 +214,43 @@ class Feed:
         return self.save(self.position)
 
     def save(self, at: Position) -> dict[str, Any]:
-        position = at.base + at.step * self.info.unit * self._view.world_size
-        saved = state.State(
-            state.VERSION, at.epoch, position, self.info.identity, self._next_digest(at.epoch, position)
-        )
-        return copy.deepcopy(msgspec.structs.asdict(saved))
+        position, witness = self._rows_before(at), None
+        if self.info.hooked and position:
+            try:
+                witness = state.Witness(position, self._digest_at(at.epoch, position))
+            except (ServerError, UsageError):
+                # The server is gone, which is when a position is needed most.
+                if (witness := self._witnesses.get(at.epoch)) is None:
+                    raise
+        saved = state.State(state.VERSION, at.epoch, position, self.info.identity, witness)
+        return json.loads(msgspec.json.encode(saved))  # type: ignore[no-any-return]
+
+    def _rows_before(self, at: Position) -> int:
+        return at.base + at.step * self.info.unit * self._view.world_size
+
+    def _note_witness(self, at: Position, batch: Any) -> None:
+        # The last step's batches depend on the world size.
+        if self._view.world_size == 1 or at.step + 1 < self.count(at.base):
+            position = self._rows_before(at) + self._view.rank * self.info.unit
+            self._witnesses = {at.epoch: state.Witness(position, state.digest(batch))}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Make the next pass, or the next `fit`, go on from a saved position. The world size may differ."""
         loaded = state.load(saved, self.info.identity)
-        if loaded.next_batch != self._next_digest(loaded.epoch, loaded.position):
+        if loaded.witness and loaded.witness.digest != self._digest_at(loaded.epoch, loaded.witness.position):
             raise UsageError(
                 "The source's next item is not the one that followed when this position was saved: it has "
                 "reordered itself. Seed it before it is made (`shmfeed serve` does), or start at a new epoch."
             )
-        steps, base = divmod(loaded.position, self.info.unit * self._view.world_size)
-        at = Position(loaded.epoch, 0, loaded.position) if base else Position(loaded.epoch, steps)
+        steps, off_step = divmod(loaded.position, self.info.unit * self._view.world_size)
+        at = Position(loaded.epoch, steps)
+        # A short tail has joined the round before, so the last step may start earlier than `steps` says.
+        if off_step or (self._view.world_size > 1 and steps >= self.count()):
+            at = Position(loaded.epoch, 0, loaded.position)
+        if at.base and self._view.world_size > 1:
+            self.count(at.base)
         self.go_to(self._past_end(at), loaded=True)
+        self.trained_steps = 0
 
     def _past_end(self, at: Position) -> Position:
         """The next epoch, where `at` is after the last batch of one whose end is learnt only by reaching it."""
@@ -232,20 +264,13 @@ class Feed:
         self.position, self.trained, self.loaded = at, at, loaded
         self._pass = None
 
-    def _next_digest(self, epoch: int, position: int) -> str | None:
-        if not self.info.hooked or not position:
-            return None
-        cursor, digest = (
-            Cursor(self._connection, self._record, View(), Position(epoch, 0, position), True),
-            xxh3_64(),
-        )
+    def _digest_at(self, epoch: int, position: int) -> str:
+        cursor = Cursor(self._connection, self._record, View(), Position(epoch, 0, position), True)
         try:
             batch = cursor.next()
         finally:
             cursor.close()
-        for leaf in nest.flatten(batch)[1] if batch is not None and batch is not END else ():
-            digest.update(repr(leaf.tolist()).encode() if leaf.dtype == object else leaf.tobytes())
-        return digest.hexdigest()
+        return state.digest(() if batch is None or batch is END else batch)
 
     def stats(self) -> Stats:
         """The server's processes, counts and memory, and where its time went."""
@@ -286,7 +311,8 @@ def dial(name: str, wait: float, *, observer: bool = False) -> Connection:
                 raise ServerError(
                     f"No server is named {name!r} in {folder.path}. "
                     f"Running there: {', '.join(folder.servers()) or 'none'}. "
-                    f"Start it with: shmfeed serve module:pipeline --name {name} --detach"
+                    + f"Start it with: shmfeed serve module:pipeline --name {name} --detach"
+                    * (not observer)
                 )
             time.sleep(0.05)
     except BaseException:

@@ -90,7 +90,7 @@ class Run:
                 f"This feed {feed.info.reorders}, so predictions would not line up with the rows. Give predict a "
                 'feed with shuffle=False, drop_last=False and on_error="raise".'
             )
-        length = feed.count() if feed.info.known_length or not (self._training and call.steps) else None
+        length = feed.count() if feed.info.known_length or not call.steps else None if self._training else call.steps
         #: Keras's steps in an epoch, where ours are joined end to end.
         self.joined = None
         if self._training and (not feed.info.known_length or call.steps not in (None, length)):
@@ -100,7 +100,7 @@ class Run:
         self._endless = bool(self.joined and call.steps)
         self.num_batches = None if self._endless else length
         self._per_epoch: int = (self.joined if self._endless else length) or 0
-        self._offset = self._first_epoch = 0
+        self._offset = self._first_epoch = self._steps_before = 0
         self._began: int | None = None
         self._fields: dict[str, shapes.Field] | None = None
         self._model = call.model
@@ -118,13 +118,17 @@ class Run:
                 max(Position(call.initial_epoch), Position(trained.epoch + 1) if broken_off else trained),
                 joined=False,
             )
-        skipped, from_start = call.initial_epoch * self._per_epoch, Reader(feed, Position(0), joined=True)
-        if trained != Position(0) and (feed.loaded or not feed.info.known_length):
+        skipped = call.initial_epoch * self._per_epoch
+        self._steps_before = skipped
+        if feed.loaded and trained != Position(0):
             return Reader(feed, trained, joined=True)
-        if skipped and not feed.info.known_length:
-            with closing(from_start):
-                from_start.get(skipped)
-        return Reader(feed, max(from_start.locate(skipped), trained), joined=True)
+        if feed.info.known_length:
+            return Reader(feed, max(Reader(feed, Position(0), joined=True).locate(skipped), trained), joined=True)
+        self._steps_before = max(skipped, feed.trained_steps)
+        with closing(Reader(feed, trained, joined=True)) as onward:
+            if further := self._steps_before - feed.trained_steps:
+                onward.get(further)
+            return Reader(feed, onward.locate(further), joined=True)
 
     def on_epoch_begin(self) -> None:
         call = keras_frames.calling()
@@ -147,15 +151,19 @@ class Run:
         origin = self._reader.origin
         return self._per_epoch if self.joined else self.feed.count(origin.base) - origin.step
 
+    def _within_epoch(self, steps: int | None) -> int:
+        return self.steps_in_epoch() if steps is None else min(steps, self.steps_in_epoch())
+
     def position(self, steps: int | None) -> Position:
         """After so many steps of the current Keras epoch, or after all."""
-        steps = self.steps_in_epoch() if steps is None else min(steps, self.steps_in_epoch())
+        steps = self._within_epoch(steps)
         if not self.joined and steps == self.steps_in_epoch():
             return Position(self._reader.origin.epoch + 1)
         return self._reader.locate((self._began or 0) + steps)
 
     def note_progress(self, steps: int | None) -> None:
         self.feed.go_to(self.position(steps), loaded=False)
+        self.feed.trained_steps = self._steps_before + (self._began or 0) + self._within_epoch(steps)
 
     def finish(self, steps: int | None) -> None:
         self.note_progress(steps)

@@ -44,12 +44,12 @@ def calling(*, new_adapter: bool = False) -> Call | None:
         return None
     kind, names = frame.f_code.co_name, frame.f_locals
     if kind != "fit":
-        return Call(kind, names["self"])
+        return Call(kind, names["self"], names.get("steps"))
     expected = {"epoch", "initial_epoch", "steps_per_epoch", "epoch_iterator", "callbacks", "end_step"}
     if missing := expected.difference(frame.f_code.co_varnames, frame.f_code.co_cellvars):
         raise unsupported(f"fit has no {', '.join(sorted(missing))}")
     if new_adapter and "epoch_iterator" in names:
-        return Call("evaluate", names["self"])
+        return Call("evaluate", names["self"], names.get("validation_steps"))
     trained = names["end_step"] + 1 if "end_step" in names else None
     return Call(
         kind,

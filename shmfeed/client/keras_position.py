@@ -123,11 +123,16 @@ class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
     def _write(self, steps: int, *, durable: bool) -> None:
         assert self._saved is not None
         self._saved.steps = steps
-        self._path.parent.mkdir(parents=True, exist_ok=True)
         partial = self._path.with_name(f".{self._path.name}.partial")
-        with partial.open("wb") as file:
-            file.write(msgspec.json.encode(self._saved))
-            file.flush()
-            if durable:
-                os.fsync(file.fileno())
-        partial.replace(self._path)
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                file.write(msgspec.json.encode(self._saved))
+                file.flush()
+                if durable:
+                    os.fsync(file.fileno())
+            partial.replace(self._path)
+        except OSError as error:
+            raise UsageError(
+                f"Cannot save the position to {self._path}: {error}. Free space, or name another file."
+            ) from None

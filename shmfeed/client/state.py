@@ -4,10 +4,19 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
+from xxhash import xxh3_64
 
+from shmfeed import nest
 from shmfeed.errors import UsageError
 
 VERSION = 1
+
+
+class Witness(msgspec.Struct):
+    """The digest of the batch at a position of the epoch: the next one, unless the server was gone."""
+
+    position: Annotated[int, msgspec.Meta(ge=0, lt=1 << 60)]
+    digest: str
 
 
 class State(msgspec.Struct):
@@ -16,8 +25,15 @@ class State(msgspec.Struct):
     #: The positions of that epoch's order that all ranks together have had, so that any world size can go on.
     position: Annotated[int, msgspec.Meta(ge=0, lt=1 << 60)]
     pipeline: dict[str, Any]
-    #: A digest of the next batch, where the source has epoch hooks and may reorder itself.
-    next_batch: str | None = None
+    #: Where the source has epoch hooks, and may reorder itself.
+    witness: Witness | None = None
+
+
+def digest(batch: Any) -> str:
+    state = xxh3_64()
+    for leaf in nest.flatten(batch)[1]:
+        state.update(repr(leaf.tolist()).encode() if leaf.dtype == object else leaf.tobytes())
+    return state.hexdigest()
 
 
 def load(saved: object, identity: dict[str, Any]) -> State:

@@ -8,8 +8,9 @@ import tensorflow as tf
 
 from shmfeed import nest
 from shmfeed.client import shapes
+from shmfeed.client.cursor import Position
 from shmfeed.client.feed import Feed
-from shmfeed.errors import ShmfeedError
+from shmfeed.errors import ShmfeedError, UsageError
 
 
 def dataset(feed: Feed, element_spec: Any) -> Any:
@@ -17,11 +18,19 @@ def dataset(feed: Feed, element_spec: Any) -> Any:
     if element_spec is None:
         with closing(feed.read(feed.position)) as batches:
             structure, fields = shapes.infer(batches, feed.info)
+        if not fields:
+            with closing(feed.read(Position(feed.position.epoch + 1))) as batches:
+                structure, fields = shapes.infer(batches, feed.info)
         specs = (tf.TensorSpec(shape, tf.string if dtype.kind in "OSU" else dtype) for shape, dtype in fields.values())
         element_spec = nest.unflatten(structure, specs)
 
+    # A pass that resumes in mid-epoch is shorter than the rest, and TensorFlow would hold that against it.
+    counted = feed.info.known_length and not feed.is_resuming
+
     def generate() -> Iterator[Any]:
         try:
+            if counted and feed.is_resuming:
+                raise UsageError("This dataset expects whole epochs. Call load_state_dict before tf_dataset().")
             for batch in feed.passes(plain=False):
                 if fields and not feed.info.fixed_shapes:
                     shapes.check(batch, fields, "Pass tf_dataset(element_spec=...) with None for the axes that vary.")
@@ -31,8 +40,7 @@ def dataset(feed: Feed, element_spec: Any) -> Any:
             raise error.with_traceback(None) from None
 
     result = tf.data.Dataset.from_generator(generate, output_signature=element_spec)
-    # A pass that resumes in mid-epoch is shorter than the rest, and TensorFlow would hold that against it.
-    if feed.info.known_length and not feed.is_resuming:
+    if counted:
         result = result.apply(tf.data.experimental.assert_cardinality(len(feed)))
     options = tf.data.Options()
     # The ranks have divided the data already.

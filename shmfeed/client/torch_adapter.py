@@ -69,6 +69,15 @@ class FeedLoader:
         except (RuntimeError, TypeError) as error:
             raise UsageError(f'device={device!r} is no torch device, such as "cuda:0": {error}') from None
 
+    @property
+    def batch_size(self) -> int | None:
+        return self._feed.info.identity["batch_size"]  # type: ignore[no-any-return]
+
+    @property
+    def dataset(self) -> range:
+        """Stands in for the source, for `len(loader.dataset)`."""
+        return range(self._feed.info.identity["length"] or 0)
+
     def __bool__(self) -> bool:
         return True
 

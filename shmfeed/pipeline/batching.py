@@ -1,6 +1,10 @@
 """Makes one batch: fetches its rows, runs the user's code on them, and deals with what fails."""
 
+import copy
+from collections import UserDict
 from collections.abc import Callable
+from dataclasses import is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -27,12 +31,17 @@ def _private(value: Any) -> Any:
     """A sample that a map may write to. It may be a view of what the user's object holds for later epochs."""
     if isinstance(value, np.ndarray):
         return value.copy()
+    if isinstance(value, str | int | float):
+        return value
     if type(value) in (tuple, list):
         return type(value)(map(_private, value))
     if isinstance(value, tuple) and hasattr(value, "_make"):
         return value._make(map(_private, value))
-    if type(value) is dict:
-        return {key: _private(child) for key, child in value.items()}
+    if isinstance(value, dict | UserDict | SimpleNamespace) or (is_dataclass(value) and hasattr(value, "__dict__")):
+        own = copy.copy(value)
+        fields = own if isinstance(own, dict | UserDict) else vars(own)
+        fields.update({key: _private(child) for key, child in fields.items()})
+        return own
     return value.clone() if type(value).__name__ == "Tensor" and hasattr(value, "clone") else value
 
 

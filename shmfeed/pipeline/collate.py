@@ -62,7 +62,10 @@ def to_batch(value: Any, pad: Any) -> Batch:
     structure, leaves = batch = to_arrays(value, pad)
     if len({len(leaf) for leaf in leaves if leaf.ndim}) > 1:
         shapes = ", ".join(f"{path} is {leaf.shape}" for path, leaf in zip(nest.paths(structure), leaves, strict=True))
-        raise Unusable(f"its fields have different row counts: {shapes:.400}. Give each the same first axis")
+        raise Unusable(
+            f"its fields have different row counts: {shapes:.400}. Give each the same first axis. "
+            "A list of arrays counts as several fields, so np.stack one that holds the rows of a field"
+        )
     return batch
 
 

@@ -44,6 +44,8 @@ class Guard:
         except BaseException as error:
             lines = traceback.format_exception(type(error), error, error.__traceback__ and error.__traceback__.tb_next)
             summary = f"{type(error).__name__}: {error}"
+            if isinstance(error, TypeError) and len(lines) == 1 and spot[0] in (Stage.MAP_SAMPLE, Stage.MAP_BATCH):
+                summary, lines = f"{summary}. A tuple is unpacked, so give the map one argument for each field.", []
             raise Unlocated(f"{summary:.500}\n\n{''.join(lines)[-MAX_TRACEBACK:]}") from None
         finally:
             self.user_seconds += perf_counter() - began

@@ -22,6 +22,8 @@ class Lane:
     digest: int = 0
     #: An item that was yielded but found no room.
     pending: Batch | None = None
+    #: Items in a row that had no rows.
+    empty: int = 0
 
     def advance(self) -> None:
         assert self.pending is not None

@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from shmfeed.errors import DataError, SelectionError, ServerError, ShmfeedError, UserCodeError
 from shmfeed.pipeline.batching import PieceBatcher, RowBatcher
@@ -25,6 +26,8 @@ from shmfeed.sources.selection import to_indices
 
 # A group of batches is cut short after this long, so one that turns slow neither stalls a client nor times out.
 MAX_GROUP_SECONDS = 0.05
+# A generator that only yields empty batches would keep its client waiting for ever.
+MAX_EMPTY = 20_000
 
 
 class NoRoom(Exception):
@@ -39,6 +42,8 @@ class Maker:
         generated, shuffle = isinstance(source, user.Generated), bool(pipeline.shuffle)
         self.items = [] if generated else [c.shards[0] for c in source.columns if isinstance(c.shards[0], user.Items)]
         code = [source.function, source.shards] if generated else [items.owner for items in self.items]
+        # One object may stand in several fields.
+        self.items = list({id(items.owner): items for items in self.items}.values())
         self.guard = Guard(pipeline.seed, [*code, pipeline.order, pipeline.map_sample, pipeline.map_batch])
         if generated or (pipeline.whole and pipeline.batch_size):
             self.batcher = PieceBatcher(pipeline, self.guard, Pieces(pipeline.seed, shuffle, pipeline.pad))
@@ -150,7 +155,9 @@ class Maker:
             case Pull() as pull:
                 self._pull(task, pull, extra)
             case Order(epoch):
-                self._write(Batch(None, [self.order(epoch)]))
+                order = self.order(epoch)
+                extra["digest"] = xxh3_64_intdigest(order.data)
+                self._write(Batch(None, [order]))
 
     def _write(self, batch: Batch | None) -> bool:
         """False where a later batch of a group does not fit. The first gets a larger region."""
@@ -231,6 +238,9 @@ class Maker:
             if not self._write(batch):
                 return
             rows.append(count)
+            lane.empty = 0 if count else lane.empty + 1
+            if lane.empty == MAX_EMPTY:
+                raise UserCodeError(f"The generator has yielded {MAX_EMPTY:,} batches in a row with no rows. Fix it.")
             lane.advance()
             extra["digest"] = lane.digest
 
@@ -241,6 +251,6 @@ class Maker:
         if (rows := batch.rows()) is None:
             raise UserCodeError(
                 f"Batching failed on {where}: it has a scalar field, so its rows cannot be cut to a batch_size. "
-                "Give every field a first axis of rows, as in value[None]."
+                "If it is one sample, use shmfeed.samples, or give every field a first axis of rows, as in value[None]."
             )
         return rows

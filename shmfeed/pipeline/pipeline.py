@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 
@@ -53,7 +53,12 @@ class Pipeline:
         for name in ("order", "map_sample", "map_batch"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise UsageError(f"{name} must be a function, but is a {type(getattr(self, name)).__name__}.")
-        if self.on_error not in ("raise", "skip"):
+        for name in ("shuffle", "drop_last"):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int | np.bool_) and value in (0, 1)):
+                raise UsageError(f"{name} must be True or False, but is {value!r}.")
+            object.__setattr__(self, name, None if value is None and name == "shuffle" else bool(value))
+        if not isinstance(self.on_error, str) or self.on_error not in ("raise", "skip"):
             raise UsageError(f'on_error must be "raise" or "skip", but is {self.on_error!r}.')
         if self.pad is not None and not np.isscalar(self.pad):
             raise UsageError(f"pad is the one value to fill with, such as 0, but is {self.pad!r:.60}.")
@@ -67,8 +72,6 @@ class Pipeline:
                 "Give exactly one of shuffle and order: shuffle=True to train, shuffle=False to evaluate. "
                 "The shuffle argument of fit cannot reach the workers."
             )
-        if self.shuffle not in (None, True, False):
-            raise UsageError(f"shuffle must be True or False, but is {self.shuffle!r}.")
         if self.shuffle_window and not self.shuffle:
             raise UsageError("shuffle_window only has a meaning with shuffle=True. Leave it out.")
         if isinstance(self.source, Generated) and (self.shuffle or self.order):
@@ -81,6 +84,9 @@ class Pipeline:
                 "order lists whole batches of this source, so it cannot also be cut to a batch_size. "
                 "Leave batch_size out, or use a source of single rows."
             )
+
+    def __iter__(self) -> NoReturn:
+        raise UsageError("A Pipeline is read through a feed: with shmfeed.start(pipeline) as feed: for batch in feed.")
 
     @property
     def whole(self) -> bool:

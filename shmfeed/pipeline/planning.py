@@ -1,10 +1,12 @@
 """Tries the user's code once, and sums a pipeline up as the Plan that the server works from."""
 
+import os
 from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64_hexdigest
 
 from shmfeed.errors import BudgetError, ShmfeedError
 from shmfeed.pipeline import collate
@@ -17,7 +19,7 @@ from shmfeed.pipeline.reading import MAX_WINDOW, Reading
 from shmfeed.pipeline.work import Cut, Plan, Task
 from shmfeed.protocol import Info, Record
 from shmfeed.ring import layout
-from shmfeed.sources.user import Generated
+from shmfeed.sources.user import Files, Generated
 
 # Slow samples are not all made for the trial: those made in this time stand for the rest of the batch.
 TRIAL_SECONDS = 0.02
@@ -125,7 +127,7 @@ def _row_fields(maker: Maker, fetcher: Direct, size: int, width: int) -> dict[st
         fields["batch_bytes"] = layout.size_of(((size, *column.row_shape), column.dtype) for column in columns)
         fields["batch_seconds"] = fields["batch_bytes"] / DECODE_BYTES_A_SECOND * maker.batcher.decodes
     if fetcher.first_order is not None:
-        fields |= {"route": "listed", "blocks": 2, "block_bytes": fetcher.first_order.nbytes}
+        fields |= {"route": "listed", "blocks": 2, "keep_blocks": True, "block_bytes": fetcher.first_order.nbytes}
         fields["held_bytes"] += fetcher.first_order.nbytes
     elif isinstance(fetcher, Blocks):
         fields |= {
@@ -139,16 +141,33 @@ def _row_fields(maker: Maker, fetcher: Direct, size: int, width: int) -> dict[st
     return fields
 
 
+def _arrangement(maker: Maker) -> str:
+    """Tells one order of the same files or shards from another, wherever they have moved."""
+    source = maker.pipeline.source
+    if isinstance(source, Generated):
+        lists: list[Any] = [source.shards or []]
+    else:
+        lists = [[shard.path for shard in column.shards] for column in source.columns]
+        lists += [items.paths if isinstance(items, Files) else items.owner for items in maker.items]
+    ranks = []
+    for each in (each for each in lists if type(each) in (list, tuple)):
+        names = [str(name) for name in each[:: len(each) // 4096 + 1] if isinstance(name, str | int | os.PathLike)]
+        ranks.append(sorted(range(len(names)), key=names.__getitem__))
+    return xxh3_64_hexdigest(repr(ranks).encode())
+
+
 def _info(maker: Maker, trial: Trial, fields: dict[str, Any], total: int | None) -> Info:
     pipeline, source = maker.pipeline, maker.pipeline.source
     generated = isinstance(source, Generated)
+    order = getattr(maker.batcher.fetcher, "first_order", None)
     identity = {
         "source": source.kind,
         "length": source.steps if generated else len(source),
         "keys": len(source.shards or ()) if generated else source.fields(),
         "selection": None if generated else source.selection_digest(),
+        "file_order": _arrangement(maker),
         "batch_size": pipeline.batch_size,
-        "order": f"order of {total}" if pipeline.order else bool(pipeline.shuffle),
+        "order": f"{total} rows, {xxh3_64_hexdigest(order)}" if order is not None else bool(pipeline.shuffle),
         "seed": pipeline.seed,
         "drop_last": pipeline.drop_last,
         "window": [fields["window"], fields["blocks"]] if fields.get("window") else None,

@@ -18,6 +18,7 @@ import numpy as np
 from xxhash import xxh3_64
 
 from shmfeed.errors import ShmfeedError, UsageError
+from shmfeed.ring.arena import memfd
 from shmfeed.ring.space import aligned
 from shmfeed.sources import memmap
 
@@ -64,15 +65,15 @@ def _to_tensor(values: Any) -> Any:
     return __import__("torch").from_numpy(values)
 
 
-def _dump(obj: object, file: BinaryIO) -> list[pickle.PickleBuffer]:
+def _dump(obj: object, file: BinaryIO, kind: type[_Pickler] = _Pickler) -> list[pickle.PickleBuffer]:
     buffers: list[pickle.PickleBuffer] = []
-    _Pickler(file, 5, lambda buffer: buffer.raw().nbytes < 65536 or buffers.append(buffer)).dump(obj)  # type: ignore[func-returns-value]
+    kind(file, 5, lambda buffer: buffer.raw().nbytes < 65536 or buffers.append(buffer)).dump(obj)  # type: ignore[func-returns-value]
     return buffers
 
 
 def ship(pipeline: object, *extras: object, into: int | None = None) -> int:
     """A descriptor from which `unpack` reads a tuple of the pipeline and the extras."""
-    with open(os.memfd_create("shmfeed-pipeline") if into is None else into, "wb") as file:
+    with open(memfd("pipeline") if into is None else into, "wb") as file:
         try:
             buffers = _dump((pipeline, *extras), file)
         except ShmfeedError:
@@ -99,10 +100,19 @@ def unpack(descriptor: int) -> Any:
     return pickle.loads(data, buffers=[data[start : start + size] for start, size in places])
 
 
+class _Fingerprinter(_Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        keras = sys.modules.get("keras")
+        if keras and isinstance(obj, keras.Layer):
+            # Its own pickle holds the time. Its random state is seeded before every use.
+            return list, (obj.get_weights(),)
+        return super().reducer_override(obj)
+
+
 def fingerprint(obj: object) -> int:
     """A hash of an object's whole state."""
     state, file = xxh3_64(), io.BytesIO()
-    for buffer in _dump(obj, file):
+    for buffer in _dump(obj, file, _Fingerprinter):
         state.update(buffer.raw())
     state.update(file.getbuffer())
     return state.intdigest()

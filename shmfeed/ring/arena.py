@@ -1,15 +1,29 @@
 """The arena: one sealed memfd. It has no name, so it needs no /dev/shm and goes with its last holder."""
 
+import ctypes
 import fcntl
 import mmap
 import os
 
+# Python lacks these, and memfd_create, where it was built for an old C library, as conda's is.
+MFD_CLOEXEC, MFD_ALLOW_SEALING = 1, 2
+F_ADD_SEALS, F_SEAL_SEAL, F_SEAL_SHRINK, F_SEAL_GROW = 1033, 1, 2, 4
+
+
+def memfd(name: str) -> int:
+    """An empty file in memory, with no path."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    descriptor: int = libc.memfd_create(f"shmfeed-{name}".encode(), MFD_CLOEXEC | MFD_ALLOW_SEALING)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
 
 def create(name: str, size: int) -> int:
     """Pages are allocated as they are first written. The seals stop anyone truncating it under a mapping."""
-    descriptor = os.memfd_create(f"shmfeed-{name}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    descriptor = memfd(name)
     os.ftruncate(descriptor, size)
-    fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+    fcntl.fcntl(descriptor, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)
     return descriptor
 
 

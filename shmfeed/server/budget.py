@@ -133,5 +133,5 @@ def _useful_window(plan: Plan, arena: int, batch: int, workers: int, *, shared: 
             arena if plan.keep_blocks or shared else 2 * least + 2 * workers * block,
         )
     if plan.route == "listed":
-        return min(most, block * (8 if shared else 3))
+        return min(most, block * (8 if shared else 4))
     return 0 if plan.route == "direct" else min(most, max(arena * 2 // 5, 2 * least))

@@ -15,6 +15,7 @@ from typing import Any
 
 from shmfeed.errors import ServerError, UserCodeError
 from shmfeed.pipeline.work import SPOT, Done, Grant, Need, Plan, Stage, Task
+from shmfeed.ring.arena import memfd
 from shmfeed.server.control import BOX_SIZE, DUMP_OFFSET, TO_SERVER, Boot, Born, Fork, Ready, Reaped, Settings
 from shmfeed.server.dispatcher import Dispatcher
 from shmfeed.server.link import Link, Poller
@@ -34,6 +35,8 @@ ENVIRONMENT = {
     # The accelerators belong to the trainer.
     "CUDA_VISIBLE_DEVICES": "",
     "JAX_PLATFORMS": "cpu",
+    # TensorFlow would report in each process, as an error, that it finds none.
+    "TF_CPP_MIN_LOG_LEVEL": "3",
     # Workers only read, and the trainer may have the same file open for writing.
     "HDF5_USE_FILE_LOCKING": "FALSE",
     # The order of a set of strings is then the same in a replaced template.
@@ -82,7 +85,7 @@ class Crew:
         self._failed_boots = 0
         self._boot_seconds = 0.0
         self._tether, self._our_end = os.pipe()
-        self._box = os.memfd_create("shmfeed-box")
+        self._box = memfd("box")
         # Workers whose template has died become our children, so none is left as a zombie.
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._template(0)
@@ -124,6 +127,8 @@ class Crew:
         kept.update(p.parent.version for p in self.templates.values() if p.parent and not p.ready)
         for version in self.templates.keys() - kept:
             self._kill(self.templates.pop(version))
+        # An epoch that was only read ahead may come out differently next time.
+        kept |= self._dispatcher.commons.delivered
         self._fingerprints = {version: value for version, value in self._fingerprints.items() if version in kept}
 
     def _watch(self, process: Process, sock: socket.socket) -> Process:
@@ -146,7 +151,7 @@ class Crew:
                 subprocess.Popen(
                     boot.command(),
                     pass_fds=boot.descriptors(),
-                    env={"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, **ENVIRONMENT},
+                    env={**os.environ, **ENVIRONMENT},
                     stdin=subprocess.DEVNULL,
                     start_new_session=True,
                 )
@@ -187,13 +192,17 @@ class Crew:
             self._plan = ready.plan
             self._on_plan(ready.plan)
         elif ready.plan and self._plan and ready.plan.info.identity != self._plan.info.identity:
-            raise ServerError("The template died, and the pipeline is another since it was loaded again. Restart.")
+            raise ServerError(
+                "The template died, and the pipeline is another since it was loaded again: its module has changed, "
+                "or its order has randomness of its own. Restart."
+            )
         if self._fingerprints.setdefault(template.version, ready.fingerprint) != ready.fingerprint:
             assert self._dispatcher is not None
             self._fingerprints[template.version] = ready.fingerprint
             error = UserCodeError(
-                f"The template of epoch {template.version} died, and its epoch hooks gave another result when they "
-                "were run again. Draw their randomness from random, np.random or shmfeed.rng(), which are seeded."
+                f"To reach epoch {template.version} again (its template died, or a client is epochs behind), the epoch "
+                "hooks were run again, and gave another result. Draw their randomness from random, np.random or "
+                "shmfeed.rng(), which are seeded."
             )
             self._dispatcher.fail(error, template.version)
             for worker in list(self.workers.values()):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from shmfeed.errors import BudgetError, ServerError, ShmfeedError
+from shmfeed.errors import BudgetError, ServerError, ShmfeedError, UserCodeError
 from shmfeed.pipeline.work import Block, Cut, Done, Grant, Held, Order, Pull, Spot, Stage, Task
 from shmfeed.protocol import Failure
 from shmfeed.server.placing import Placer
@@ -57,6 +57,7 @@ class Dispatcher:
         self.seconds = [0.0] * 4
         self._poison: dict[Spot, str] = {}
         self._placer = Placer(commons, self.streams, self.busy)
+        self._orders: dict[int, int] = {}
         self._unserved: list[int] = []
         self._failed = False
 
@@ -74,9 +75,11 @@ class Dispatcher:
             low, high = job.parts.ranges[assignment.part]
             self.commons.row.note_size(-(-size // (high - low)))
         elif size > (most := budget.largest_batch if isinstance(job.work, Cut) else budget.window):
+            # Two of the user's batches must fit at once, and so must what is made of them.
+            enough = max(size / most, 0 if isinstance(job.work, Cut) else 6 * size / budget.arena)
             assignment.refusal = BudgetError(
                 f"A batch of {size / 1e6:.3g} MB is larger than the {most / 1e6:.3g} MB that the arena has for one. "
-                f"Give memory={budget.scaled_by(size / most)} or more, or make smaller batches."
+                f"Give memory={budget.scaled_by(enough)} or more, or make smaller batches."
             )
         else:
             job.size, parts = size, job.parts
@@ -143,6 +146,8 @@ class Dispatcher:
 
     def _finish(self, job: Job, done: Done) -> None:
         commons = self.commons
+        if isinstance(job.work, Order) and done.count:
+            done = self._unless_changed(job.work.epoch, done)
         if parts := job.parts:
             done = replace(done, skipped=[skip for part in parts.in_order() for skip in part.skipped] + done.skipped)
         seconds = done.seconds[0] + sum(part.seconds[0] for part in (parts.in_order() if parts else ()))
@@ -163,6 +168,16 @@ class Dispatcher:
             commons.block.note(done.largest or done.used, seconds, done.count)
             if isinstance(job.work, Pull):
                 job.work, job.size = replace(job.work, count=done.count + done.ended, exact=True), done.used
+
+    def _unless_changed(self, epoch: int, done: Done) -> Done:
+        if epoch not in self.commons.delivered or self._orders.get(epoch, done.digest) == done.digest:
+            self._orders[epoch] = done.digest
+            return done
+        error = UserCodeError(
+            f"order was called again for epoch {epoch}, to go back to it, and listed other rows. Make it depend only "
+            "on its arguments, or on random, np.random or torch's generator, which are seeded."
+        )
+        return Done(failure=Failure.of(error))
 
     def _part_done(self, job: Job, index: int, done: Done) -> None:
         assert job.parts is not None

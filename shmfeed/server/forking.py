@@ -1,5 +1,6 @@
 """What makes forking a process that has run the user's code safe."""
 
+import faulthandler
 import fcntl
 import os
 import select
@@ -7,8 +8,8 @@ import signal
 import stat
 import sys
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -49,6 +50,23 @@ def framework_is_running() -> bool:
         with suppress(OSError):
             names.append((task / "comm").read_bytes())
     return any(name.startswith(b"tf_") for name in names)
+
+
+@contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """For the user's code where it cannot run in a child. If it is stuck outside Python, the process ends."""
+
+    def interrupt(*_: object) -> None:
+        raise TimeoutError(f"it passed the timeout of {seconds:g} s")
+
+    signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, seconds, seconds)
+    faulthandler.dump_traceback_later(3 * seconds + 1, exit=True)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        faulthandler.cancel_dump_traceback_later()
 
 
 def _unshare_offsets() -> None:

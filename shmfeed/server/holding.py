@@ -5,22 +5,19 @@ the user's object makes it do, a forked worker would wait for ever on threads th
 shelved: it stays a pickle, in a template that has only imported the framework, and each worker loads its own.
 """
 
-import faulthandler
-import mmap
 import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
-
-from xxhash import xxh3_64_intdigest
+from typing import TypeVar, cast
 
 from shmfeed.errors import ShmfeedError, UserCodeError
 from shmfeed.pipeline import shipping
 from shmfeed.pipeline.fetching import Direct
 from shmfeed.pipeline.maker import Maker
 from shmfeed.protocol import Failure
+from shmfeed.ring.arena import memfd
 from shmfeed.server import forking
 from shmfeed.server.control import Boot
 
@@ -40,11 +37,11 @@ class Loaded:
         if not forking.framework_is_running():
             return forking.in_child(partial(function, self.loaded), kind, self.boot.timeout)
         shelved = self.shelved()
-        faulthandler.dump_traceback_later(self.boot.timeout, exit=True)
         try:
-            return function(shelved.maker())
+            copy = shelved.maker()
+            with forking.time_limit(self.boot.timeout):
+                return function(copy)
         finally:
-            faulthandler.cancel_dump_traceback_later()
             os.close(shelved.descriptor)
 
     def fingerprint(self) -> int:
@@ -56,8 +53,12 @@ class Loaded:
                 return shipping.fingerprint(hooked)
             return int.from_bytes(os.urandom(7))
 
+        if not hooked or self.loaded.broken:
+            return 0
+        if forking.framework_is_running():
+            return hash_state()
         # In a child, since pickling writes to every object, which would unshare its page.
-        return (forking.in_child(hash_state, int, self.boot.timeout) or 0) if hooked and not self.loaded.broken else 0
+        return forking.in_child(hash_state, int, self.boot.timeout) or 0
 
     def advanced(self, after: int, until: int) -> "Loaded":
         """With the hooks from one epoch to another run. If one fails, every task fails with its error."""
@@ -78,6 +79,8 @@ class Shelved:
     descriptor: int
     boot: Boot
     broken: ShmfeedError | None = None
+    #: The fingerprint that it had when it was last loaded.
+    digest: int = 0
 
     def maker(self) -> Maker:
         pipeline, first_order = shipping.unpack(self.descriptor)
@@ -88,25 +91,24 @@ class Shelved:
         return maker
 
     def fingerprint(self) -> int:
-        with mmap.mmap(self.descriptor, 0) as pickled:
-            return xxh3_64_intdigest(pickled)
+        return self.digest
 
     def advanced(self, after: int, until: int) -> "Shelved":
-        def advance() -> list[Failure]:
-            loaded = Loaded(self.maker(), self.boot).advanced(after, until)
+        def advance() -> Failure | int:
+            held = Loaded(self.maker(), self.boot).advanced(after, until)
             try:
-                if loaded.loaded.broken:
-                    raise loaded.loaded.broken
-                loaded.shelved(descriptor)
+                if held.loaded.broken:
+                    raise held.loaded.broken
+                held.shelved(descriptor)
             except ShmfeedError as error:
-                return [Failure.of(error)]
-            return []
+                return Failure.of(error)
+            return held.fingerprint()
 
-        descriptor = os.memfd_create("shmfeed-pipeline")
-        failures = forking.in_child(advance, list[Failure], min(self.boot.timeout * (until - after), 1e9))
-        if failures == []:
+        descriptor, kind = memfd("pipeline"), cast(type[Failure | int], Failure | int)
+        result = forking.in_child(advance, kind, min(self.boot.timeout * (until - after), 1e9))
+        if isinstance(result, int):
             os.close(self.descriptor)
-            return Shelved(descriptor, self.boot)
+            return Shelved(descriptor, self.boot, digest=result)
         os.close(descriptor)
         lost = UserCodeError(f"The epoch hooks before epoch {until} crashed or passed the timeout. Try them by hand.")
-        return replace(self, broken=failures[0].error() if failures else lost)
+        return replace(self, broken=result.error() if result else lost, digest=0)

@@ -118,7 +118,7 @@ class Placer:
             cause = (
                 "Jobs at different points of an epoch each need a shuffle window"
                 if victims
-                else "The blocks that one batch needs are larger than the first was"
+                else "One batch needs several of the source's own batches or chunks at once"
             )
             raise BudgetError(
                 f"{cause}, and the arena's {budget.window / 1e6:.3g} MB for that is full. Give memory={memory} or more."

@@ -128,6 +128,8 @@ class Scheduler:
         stream.weight -= weight
         stream.turns -= parcel.last
         stream.taken_epoch = parcel.epoch
+        if self.commons.plan.info.hooked or self.commons.plan.route == "listed":
+            self.commons.delivered.add(parcel.epoch)
         client.position = parcel.epoch, parcel.step + parcel.count
         client.served += parcel.count
         client.waited += waited * (client.since is not None)

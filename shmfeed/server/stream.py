@@ -14,7 +14,7 @@ from shmfeed.protocol import Failure, View
 from shmfeed.server.budget import Budget
 from shmfeed.server.estimates import Estimate
 from shmfeed.server.store import Job, Store
-from shmfeed.server.timeline import Generating, Indexed, Timeline
+from shmfeed.server.timeline import Generating, Indexed, Timeline, open_lanes
 
 WAKEFUL = 32
 # Blocks that the disk is asked for ahead of the workers.
@@ -33,10 +33,12 @@ class Commons:
         # In a random order, evicting the oldest block would keep almost none until its next use.
         self.blocks = Store(0, budget.window, keep=shared or plan.keep_blocks, newest_first=plan.route == "blocks")
         self.batch = Estimate(plan.batch_bytes, plan.batch_seconds, budget.largest_batch // (2 * budget.workers + 2))
-        self.block = Estimate(plan.block_bytes, 0.0, budget.window // (16 * min(plan.blocks or 1, 32)))
+        self.block = Estimate(plan.block_bytes, 0.0, budget.window // (16 * open_lanes(plan)))
         self.row = Estimate(plan.row_bytes, 0.0, 0)
         self._runs = count(1)
         self.batches_made = 0
+        #: The epochs of which a client has taken a batch, where the user's code sets their order.
+        self.delivered: set[int] = set()
         #: Tasks since the last in which a worker slept.
         self.wakeful_tasks = WAKEFUL
         #: For how many more blocks the data is taken to be on the disk, and not in the page cache.

@@ -74,16 +74,15 @@ def _connect(descriptor: int, *, greet: bool = True) -> Channel[Any]:
 
 def _take_over(held: Loaded | Shelved, channel: Channel[Any], version: int, plan: Plan | None) -> None:
     """Report that the template of an epoch is ready, and serve as it."""
-    restarts = False
+    ready = frame(Ready(plan, held.fingerprint()))
     if isinstance(held, Loaded) and not held.loaded.broken and forking.framework_is_running():
         try:
-            held, restarts = held.shelved(), True
+            shelved = held.shelved()
         except ShmfeedError as error:
-            held.maker().broken = error
-    ready = frame(Ready(plan, held.fingerprint()))
-    if restarts and isinstance(held, Shelved):
-        channel.socket.sendall(ready)
-        _restart(held, channel, version)
+            held.loaded.broken = error
+        else:
+            channel.socket.sendall(ready)
+            _restart(shelved, channel, version)
     _serve(held, channel, version, ready)
 
 

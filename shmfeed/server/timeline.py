@@ -22,6 +22,11 @@ LANE_DEPTH = 3
 _tags = count(1)
 
 
+def open_lanes(plan: Plan) -> int:
+    """With `steps`, a shard may never end, so none can wait for another to."""
+    return plan.blocks if plan.info.endless else min(plan.blocks or 1, CYCLE)
+
+
 class Timeline:
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -160,7 +165,7 @@ class Generating(Timeline):
         super().__init__(store)
         self._epoch, self.run, self._group = epoch, run, group
         self._unopened = iter(range(plan.blocks))
-        self._lanes = deque(map(self._open, islice(self._unopened, CYCLE)))
+        self._lanes = deque(map(self._open, islice(self._unopened, open_lanes(plan))))
         self._numbers = count()
 
     def _want(self, lane: int, start: int, digest: int) -> Job:

@@ -46,9 +46,12 @@ def _try_out(maker: Maker) -> tuple[planning.Trial, bool]:
 def prepare(held: Loaded) -> Plan:
     """Bring the pipeline to the start of epoch 0, and sum it up."""
     maker, trial = held.loaded, planning.Trial()
-    maker.run_hooks(-1, 0)
-    if maker.pipeline.order and isinstance(maker.batcher.fetcher, Direct):
-        maker.batcher.fetcher.first_order = maker.order(0)
+    hooked = getattr(maker.pipeline.source, "hooked", ())
+    if hooked or maker.pipeline.order:
+        with forking.time_limit(held.boot.timeout):
+            maker.run_hooks(-1, 0)
+            if maker.pipeline.order and isinstance(maker.batcher.fetcher, Direct):
+                maker.batcher.fetcher.first_order = maker.order(0)
     # On a copy first, since the user's code may crash, or start threads that a fork would not carry.
     tries = not maker.plain and maker.pipeline.source.kind != "generator"
     if tries and (result := held.trial(_try_out, tuple[planning.Trial, bool])):

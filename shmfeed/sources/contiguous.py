@@ -2,8 +2,9 @@
 
 import mmap
 import os
-from contextlib import suppress
 from itertools import repeat
+from random import SystemRandom
+from resource import RUSAGE_THREAD, getrusage
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,17 @@ MAX_SPAN = 1 << 20
 MAX_READ = 1 << 30
 
 
+def _disk_activity() -> int:
+    """Grows when this thread reads from storage, or waits for it."""
+    usage = getrusage(RUSAGE_THREAD)
+    return usage.ru_inblock + usage.ru_nvcsw
+
+
 class Contiguous(Array):
     """C-ordered rows from byte `offset` of a file. `stride` is the bytes between rows, where they have gaps."""
+
+    #: Whether this process's last read went to the disk. Rows in the page cache need no hints.
+    _cold = True
 
     def __init__(
         self,
@@ -47,9 +57,11 @@ class Contiguous(Array):
 
     def is_cached(self) -> bool:
         """Whether the rows seem to be in the page cache, judging by a few places."""
-        places = np.linspace(self.offset, max(self.end - 1, self.offset), 16, dtype=np.int64).tolist()
+        before, chance = _disk_activity(), SystemRandom()
         try:
-            return all(os.preadv(self.file.descriptor(), [bytearray(1)], at, os.RWF_NOWAIT) for at in places)
+            # At random places, since looking brings them into the cache.
+            places = (chance.randint(self.offset, max(self.end - 1, self.offset)) for _ in range(16))
+            return all(os.pread(self.file.descriptor(), 1, at) and _disk_activity() == before for at in places)
         except OSError:
             return False
 
@@ -105,14 +117,13 @@ class Contiguous(Array):
                 scratch.take(rows - first, 0, raw, "clip")
                 return None
         descriptor, offsets = self.file.descriptor(), (rows * self.stride + self.offset).tolist()
-        # Rows in the page cache need no hint. NOWAIT fails at the first that is not there.
-        with suppress(OSError):
-            if sum(map(os.preadv, repeat(descriptor), zip(raw), offsets, repeat(os.RWF_NOWAIT))) == raw.size:
-                return None
-        for offset in offsets:
+        before = _disk_activity()
+        for offset in offsets if Contiguous._cold else ():
             self.file.will_need(offset, raw.shape[1])
-        for row, offset in zip(raw, offsets, strict=True):
-            self._fill(row, offset)
+        if sum(map(os.preadv, repeat(descriptor), zip(raw), offsets)) != raw.size:
+            for row, offset in zip(raw, offsets, strict=True):
+                self._fill(row, offset)
+        Contiguous._cold = _disk_activity() != before
         return None
 
     def _fill(self, raw: AnyArray, offset: int) -> None:

@@ -84,7 +84,7 @@ def in_folder(root: str, classes: list[str] | Literal[False] | None) -> Found:
                 "Move them, name the classes to read, or pass classes=False for all images and no labels."
             )
     if not found.files:
-        raise DataError(f"{root} holds no images ({' '.join(EXTENSIONS)}). Check the folder.")
+        raise DataError(f"{root} holds no images ({' '.join(EXTENSIONS)}). For other files, give a glob: FOLDER/*.npy")
     return found
 
 

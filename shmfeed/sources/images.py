@@ -137,7 +137,7 @@ class Images(Array):
 
 def _images_among(matches: Listing, pattern: str) -> Listing:
     if paths := list(filter(image_listing.is_image, matches.paths)):
-        return matches._replace(paths=paths)
+        return Listing(paths, matches.ambiguous)
     raise DataError(f"{pattern} matches no image files. Give their folder, or a pattern like photos/*.jpg.")
 
 

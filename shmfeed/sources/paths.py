@@ -2,8 +2,8 @@
 
 import glob
 import os
-from collections.abc import Iterable
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
 
 from shmfeed.errors import DataError, UsageError
 
@@ -11,11 +11,13 @@ PathLike: TypeAlias = "str | os.PathLike[str]"
 Paths: TypeAlias = "PathLike | Iterable[PathLike]"
 
 
-class Listing(NamedTuple):
-    #: Absolute, since the server's working folder is its own.
-    paths: list[str]
-    #: The pattern or folder, where we chose the order and a plain `sorted()` would have chosen another.
-    ambiguous: str | None = None
+class Listing:
+    def __init__(self, given: Sequence[Any], ambiguous: str | None = None) -> None:
+        self.given = given
+        #: Absolute, since the working folder may change.
+        self.paths: list[str] = [os.path.abspath(path) for path in given]
+        #: The pattern or folder, where we chose the order and a plain `sorted()` would have chosen another.
+        self.ambiguous = ambiguous
 
 
 def in_natural_order(paths: Iterable[str], origin: str) -> Listing:
@@ -24,7 +26,7 @@ def in_natural_order(paths: Iterable[str], origin: str) -> Listing:
 
     plain = sorted(paths)
     natural = natsorted(plain)
-    return Listing([os.path.abspath(path) for path in natural], origin if natural != plain else None)
+    return Listing(natural, origin if natural != plain else None)
 
 
 def expand(paths: Paths) -> Listing:
@@ -32,14 +34,17 @@ def expand(paths: Paths) -> Listing:
     if isinstance(paths, str | os.PathLike):
         pattern = os.path.expanduser(paths)
         if os.path.exists(pattern) or glob.escape(pattern) == pattern:
-            return Listing([os.path.abspath(pattern)])
+            return Listing([pattern])
         if matches := glob.glob(pattern, recursive=True):
             return in_natural_order(matches, pattern)
         raise DataError(f"No file matches {pattern}. Check the pattern, and the folder {os.getcwd()}.")
     try:
-        listed = [os.path.abspath(os.path.expanduser(path)) for path in paths]
+        listed = [os.path.expanduser(path) if os.fspath(path).startswith("~") else path for path in paths]
     except TypeError:
-        raise UsageError(f"Expected a path, a glob or a list of paths, but got {paths!r:.80}.") from None
+        raise UsageError(
+            f"Expected a path, a glob or a list of paths, but got {paths!r:.80}. For pairs of files, list one of each "
+            "and derive the other's name. For other keys, use shmfeed.samples(keys) with map_sample."
+        ) from None
     if not listed:
         raise DataError("The list of paths is empty, so there are no rows. Give at least one file.")
     return Listing(listed)

@@ -7,7 +7,7 @@ from itertools import combinations
 from typing import Any, NoReturn
 
 import numpy as np
-from xxhash import xxh3_64_hexdigest
+from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from shmfeed import nest
 from shmfeed.errors import DataError, UsageError
@@ -58,7 +58,7 @@ class Rows:
         return replace(self, columns=tuple(column.select(pick) for column in self.columns))
 
     def split(self, fraction: float, seed: int = 0) -> tuple["Rows", "Rows"]:
-        """`(train, validation)`: disjoint and random, each in this source's order."""
+        """`(train, validation)`: disjoint and random, each in this source's order. `fraction` is the second's."""
         self._refuse_if_hooked("split")
         if self.slides:
             raise UsageError(
@@ -74,7 +74,7 @@ class Rows:
         if self.slides or self.whole:
             raise UsageError("sliding needs single rows, but these are batches or sliding samples already.")
         offsets = selection.to_offsets(length, len(self))
-        if not isinstance(stride, int | np.integer) or stride < 1:
+        if not isinstance(stride, int | np.integer) or not 1 <= stride < 1 << 62:
             raise UsageError(f"stride must be a whole number of at least 1, but is {stride!r}.")
         span, edges = int(offsets.max()) + 1, selection.unbroken_runs(self.columns, across_files)
         sizes = np.diff(edges)
@@ -107,9 +107,13 @@ class Rows:
         return text if len(text) <= 200 else f"{text:.180}...{xxh3_64_hexdigest(text.encode(errors='replace'))}"
 
     def selection_digest(self) -> str:
-        """Tells one choice of rows from another of the same length, by a few thousand of them."""
-        samples = np.linspace(0, len(self) - 1, min(len(self), 4096), dtype=np.int64)
-        return xxh3_64_hexdigest(b"".join(column.locate(samples).tobytes() for column in self.columns))
+        """Tells one choice of rows from another of the same length."""
+        state = xxh3_64()
+        for column in self.columns:
+            for pick in (*column.picks, column.offsets):
+                for part in (pick.starts, pick.edges, pick.stride) if isinstance(pick, Runs) else (pick,):
+                    state.update(part.data if isinstance(part, np.ndarray) else repr(part).encode())
+        return state.hexdigest()
 
     def _refuse_if_hooked(self, action: str) -> None:
         if self.hooked:
@@ -124,7 +128,7 @@ def rows(source: Any) -> Rows:
     if isinstance(source, Rows):
         return source
     structure, leaves = nest.flatten(source, (tuple,))
-    parts = [_as_rows(leaf) for leaf in leaves]
+    parts = [_as_rows(leaf, path) for leaf, path in zip(leaves, nest.paths(structure), strict=True)]
     return Rows.of(
         nest.unflatten(structure, (nest.unflatten(part.structure, part.columns) for part in parts)),
         kind="+".join(dict.fromkeys(part.kind for part in parts)),
@@ -133,15 +137,22 @@ def rows(source: Any) -> Rows:
     )
 
 
-def _as_rows(leaf: Any) -> Rows:
+def _as_rows(leaf: Any, path: str) -> Rows:
     if isinstance(leaf, Rows) and not leaf.whole:
         return leaf
     if isinstance(leaf, np.ndarray):
-        return Rows.of(Column.of([memmap.as_array(leaf) or InMemory(leaf)]))
-    raise UsageError(
-        f"A {type(leaf).__name__} is not a source of single rows. Use shmfeed.arrays for files, np.asarray for "
-        "a list of labels, a tuple to pair sources, and shmfeed.samples or shmfeed.batches for an object."
+        return Rows.of(
+            Column.of([memmap.as_array(leaf) or InMemory(leaf, f"a NumPy array{path and f' (field {path})'}")])
+        )
+    remedy = {
+        "h5py": "Name its file and key: shmfeed.arrays(path, key).",
+        "pandas": "Pass its to_numpy(), or read its file with shmfeed.table.",
+    }.get(
+        type(leaf).__module__.partition(".")[0],
+        "Use shmfeed.arrays for files, np.asarray for a list of labels, a tuple to pair sources, and "
+        "shmfeed.samples or shmfeed.batches for an object.",
     )
+    raise UsageError(f"A {type(leaf).__name__} is not a source of single rows. {remedy}")
 
 
 def _check_pairing(columns: list[Column]) -> None:

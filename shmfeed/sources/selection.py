@@ -1,6 +1,7 @@
 """Checks a user's choice of rows, and turns it into the picks and offsets of a Column."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -66,7 +67,9 @@ def draw(length: int, fraction: float, seed: int) -> AnyArray:
 
 def to_offsets(length: int | Sequence[int], rows: int) -> Indices:
     """The rows of a sliding sample, counted from the first that it spans."""
-    given = np.asarray(length)
+    given = np.asarray(None)
+    with suppress(ValueError):
+        given = np.asarray(length)
     if given.dtype.kind not in "iu" or given.ndim > 1 or not given.size or (given.ndim == 0 and given < 1):
         raise UsageError(f"sliding takes a length of at least 1, or a list of row offsets, not {length!r:.60}.")
     if given.ndim:

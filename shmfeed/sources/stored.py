@@ -28,6 +28,8 @@ class StoredFile:
             status = os.stat(path)
         except OSError as error:
             raise DataError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        except ValueError as error:
+            raise DataError(f"Cannot read {path}: {error}. Check the path.") from None
         if not stat.S_ISREG(status.st_mode):
             raise DataError(f"{path} is not a regular file. Give a file, a glob or a list of files.")
         return cls(os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ino)

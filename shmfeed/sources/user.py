@@ -1,6 +1,7 @@
 """The user's own loading code as a source: objects with `__getitem__`, a loader of files, and generators."""
 
 import inspect
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -10,7 +11,7 @@ import numpy as np
 from shmfeed.errors import DataError, UsageError
 from shmfeed.sources.array import AnyArray, Array, Indices
 from shmfeed.sources.column import Column
-from shmfeed.sources.paths import Paths, expand
+from shmfeed.sources.paths import Listing, Paths, expand
 from shmfeed.sources.rows import Rows
 
 HOOKS = ("on_epoch_end", "on_epoch_begin")
@@ -39,12 +40,13 @@ class Items(Array):
 
 
 class Files(Items):
-    def __init__(self, paths: list[str], load: Callable[[str], Any]) -> None:
-        super().__init__(load, f"files loaded by {name_of(load)}", len(paths))
-        self.paths = paths
+    def __init__(self, listing: Listing, load: Callable[[str], Any]) -> None:
+        super().__init__(load, f"files loaded by {name_of(load)}", len(listing.paths))
+        self.paths, self._given, self._folder = listing.paths, listing.given, os.getcwd()
 
     def get(self, index: int) -> Any:
-        return self.owner(self.paths[index])
+        """The user's code may take a path apart, or look it up, so it gets the path as it was given."""
+        return self.owner((self._given if os.getcwd() == self._folder else self.paths)[index])
 
     def describe(self, row: int) -> str:
         return f"{self.paths[row]} (index {row})"
@@ -118,7 +120,7 @@ def files(paths: Paths, load: Callable[[str], Any]) -> Rows:
     """One batch for each file: `load(path)` returns it."""
     if not callable(load):
         raise UsageError(f"load must be a function from a path to a batch, but is a {type(load).__name__}.")
-    return Rows.of(Column.of([Files(expand(paths).paths, load)]), kind="files", whole=True)
+    return Rows.of(Column.of([Files(expand(paths), load)]), kind="files", whole=True)
 
 
 def generator(

@@ -19,12 +19,7 @@ def slowly(function, seconds):
 
 def disk():
     # No real disk is reliably slow. This one has nothing cached, and a slow seek.
-    read = slowly(os.preadv, 0.003)
-    def preadv(descriptor, buffers, offset, flags=0):
-        if flags & os.RWF_NOWAIT:
-            raise BlockingIOError
-        return read(descriptor, buffers, offset)
-    os.preadv = preadv
+    os.pread, os.preadv = slowly(os.pread, 0.003), slowly(os.preadv, 0.003)
     return shmfeed.Pipeline(shmfeed.arrays("rows.npy"), 4, shuffle=True)
 
 def decoding():

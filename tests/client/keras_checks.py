@@ -1,5 +1,6 @@
 """What reaches the train step, on the backend that KERAS_BACKEND names."""
 
+import itertools
 import os
 import signal
 
@@ -116,20 +117,31 @@ def test_steps_per_execution(together):
         assert seen(model) == steps_of(feed, *range(12))[: 2 * STEPS + 2 * rounded]
 
 
-def uneven():
-    for start in range(0, 6 * int(shmfeed.rng().integers(3, 6)), 6):
-        yield X[start : start + 6], Y[start : start + 6]
-
-
 @pytest.mark.parametrize("steps", [None, 5])
 def test_epochs_of_unknown_length_join_end_to_end(steps):
+    def uneven():
+        for start in range(0, 6 * int(shmfeed.rng().integers(3, 6)), 6):
+            yield X[start : start + 6], Y[start : start + 6]
+
     model = recording()
     with start(shmfeed.generator(uneven), None, shuffle=False) as feed:
         model.fit(feed.keras(), initial_epoch=1, epochs=4, steps_per_epoch=steps, verbose=0)
         model.fit(feed.keras(), steps_per_epoch=steps, verbose=0)
         each = steps or len(steps_of(feed, 0))
         assert len({len(steps_of(feed, epoch)) for epoch in range(6)}) > 1
-        assert seen(model) == steps_of(feed, *range(10))[each : 5 * each]
+        model.fit(feed.keras(), initial_epoch=7, epochs=8, steps_per_epoch=steps, verbose=0)
+        expected = steps_of(feed, *range(14))
+        assert seen(model) == expected[each : 5 * each] + expected[7 * each : 8 * each]
+
+
+def test_an_endless_generator_is_evaluated_for_the_steps_given():
+    model, source = recording(), shmfeed.generator(lambda: itertools.cycle([(X[:8], Y[:8]), (X[8:16], Y[8:16])]))
+    model.optimizer.learning_rate = 0.0
+    with start(source, None, shuffle=False) as feed:
+        expected = model.evaluate(X[:8], Y[:8], verbose=0)
+        assert model.evaluate(feed.keras(), steps=1, verbose=0) == pytest.approx(expected, 1e-4)
+        history = model.fit(X, Y, epochs=2, validation_data=feed.keras(), validation_steps=1, verbose=0).history
+        assert history["val_loss"] == pytest.approx([expected] * 2, 1e-4)
 
 
 def test_evaluate_and_predict_read_epoch_zero_in_order():

@@ -54,14 +54,15 @@ SAVED = {
         "source": "arrays",
         "length": 100000,
         "keys": " () <i8",
-        "selection": "432477a39238ea1f",
+        "selection": "715ea0deb6f6f5f9",
+        "file_order": "70a7d16ce78df1a1",
         "batch_size": 8,
         "order": True,
         "seed": 0,
         "drop_last": False,
         "window": None,
     },
-    "next_batch": None,
+    "witness": None,
 }
 
 
