@@ -137,8 +137,8 @@ def generator(
             f"object. Write shmfeed.generator(lambda: {call})"
             + ("." if call == "gen(args)" else ", as in lambda: gen(args).")
         )
-    if steps is not None and (not isinstance(steps, int | np.integer) or steps < 1):
-        raise UsageError(f"steps must be a whole number of at least 1, but is {steps!r}.")
+    if steps is not None and (not isinstance(steps, int | np.integer) or not 1 <= steps < 1 << 36):
+        raise UsageError(f"steps must be a whole number from 1 to 2**36, but is {steps!r}.")
     if shards is not None and (isinstance(shards, str) or not isinstance(shards, Iterable)):
         raise UsageError(f"shards must be a list with a value for each call, such as range(8), not {shards!r}.")
     listed = None if shards is None else list(shards)
