@@ -7,11 +7,11 @@ batch. Whatever Keras peeks at, prefetches or abandons then makes no difference 
 import threading
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from importlib import import_module
 from itertools import count
 from typing import Any
 
 import keras
-import numpy as np
 
 from shmfeed import nest
 from shmfeed.client import keras_frames, shapes
@@ -195,11 +195,9 @@ class Run:
                     self._structure, self._fields = shapes.infer(batches, self.feed.info)
             if not self.feed.info.fixed_shapes:
                 self._fields = _loosened(self._structure, self._fields, self._model)
+        example = import_module("shmfeed.client.keras_tf").example
         arrays = (
-            np.broadcast_to(
-                np.zeros((), "U1" if dtype.kind == "O" else dtype),
-                [1 + index if size is None else size for size in shape],
-            )
+            example([1 + index if size is None else size for size in shape], dtype)
             for shape, dtype in self._fields.values()
         )
         return nest.unflatten(self._structure, arrays)

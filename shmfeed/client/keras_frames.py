@@ -6,6 +6,8 @@ never reach it. They are read from the frame of the calling `fit` instead.
 
 import copy
 import sys
+from collections.abc import Iterator
+from importlib import import_module
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -77,7 +79,17 @@ def adapter_being_made(dataset: object) -> Any:
 
 def take_over(adapter: Any, run: Any) -> None:
     """Have the adapter read from `run`. Its own iterator would shuffle, and shard, what is already so."""
-    # A copy's method, or a reference cycle would keep the run's stream open until the next garbage collection.
-    standardize = copy.copy(adapter)._standardize_batch
-    adapter.py_dataset, adapter._num_data_shards, adapter._data_shard_id = run, 1, 0
-    adapter._get_iterator = lambda: (standardize(batch) for batch in run.batches())
+    # A copy's methods, or a reference cycle would keep the run's stream open until the next garbage collection.
+    original = copy.copy(adapter)
+    original.py_dataset = adapter.py_dataset = run
+    adapter._num_data_shards, adapter._data_shard_id = 1, 0
+
+    def batches() -> Iterator[Any]:
+        return map(original._standardize_batch, run.batches())
+
+    def tf_dataset() -> Any:
+        signature = original.get_tf_dataset().element_spec
+        return import_module("shmfeed.client.keras_tf").dataset(batches, signature)
+
+    adapter._get_iterator = batches
+    adapter.get_tf_dataset = tf_dataset

@@ -144,6 +144,15 @@ def test_an_endless_generator_is_evaluated_for_the_steps_given():
         assert history["val_loss"] == pytest.approx([expected] * 2, 1e-4)
 
 
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="only TensorFlow has tensors of text")
+@pytest.mark.parametrize("kind", ["U", "O"])
+def test_text_reaches_the_model(kind):
+    words = keras.Input((), dtype="string")
+    model = keras.Model(words, keras.layers.StringLookup(vocabulary=["a", "né"])(words))
+    with start(np.array(["a", "né", "c"] * 5).astype(kind), shuffle=False) as feed:
+        assert model.predict(feed.keras(), verbose=0).tolist() == [1, 2, 0] * 5
+
+
 def test_evaluate_and_predict_read_epoch_zero_in_order():
     model = recording()
     with start(shuffle=False) as feed, start() as shuffled, start(X, shuffle=False) as inputs:
