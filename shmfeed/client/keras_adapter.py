@@ -200,7 +200,7 @@ class Run:
             example([1 + index if size is None else size for size in shape], dtype)
             for shape, dtype in self._fields.values()
         )
-        return nest.unflatten(self._structure, arrays)
+        return nest.unflatten([None] if self._structure is None else self._structure, arrays)
 
 
 def _replicate_uneven_batches() -> None:
