@@ -163,3 +163,5 @@ def format_memory() -> Iterator[Table]:
         for name, make in sources.items()
     ]
     yield footprint("Memory for each format", entries, WITHIN_BUDGET, settle=False)
+    entry = feeding("shmfeed, HDF5, gzip", shuffled_rows(data.gzip()).pipeline, "600MiB"), [32]
+    yield footprint("Memory under a budget that holds the window", [entry], "Target: 600 MiB (629 MB).", settle=False)

@@ -64,3 +64,13 @@ def test_many_epochs_with_validation_and_hooks_stay_level():
             levels += [level(feed)] if epoch in (25, 195) else []
     (memory, descriptors, processes), later = levels
     assert later[0] < memory + 12 * MIB and later[1] <= descriptors + 4 and later[2] <= processes + 4
+
+
+def test_many_workers_that_share_large_batches_of_images_stay_within_the_budget(tmp_path):
+    from PIL import Image
+
+    Image.effect_noise((300, 300), 60).convert("RGB").save(tmp_path / "photo.jpg")
+    source = shmfeed.images([tmp_path / "photo.jpg"] * 6000, size=(224, 224))
+    with shmfeed.start(shmfeed.Pipeline(source, 64, shuffle=True), workers=24, memory="350MiB") as feed:
+        peak = max(private_memory(feed) + arena_memory(feed) for step, _ in enumerate(feed) if step % 10 == 9)
+    assert peak <= 350 << 20

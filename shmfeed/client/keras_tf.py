@@ -23,10 +23,9 @@ def example(shape: list[int], dtype: np.dtype[Any]) -> Any:
 
 def dataset(batches: Callable[[], Iterator[Any]], signature: Any) -> Any:
     specs, numbers = tf.nest.flatten(signature), count()
-    types = [None if spec.dtype == tf.string else spec.dtype.as_numpy_dtype for spec in specs]
-    nothing = [
-        np.zeros([size or 0 for size in spec.shape], kind or "S1") for spec, kind in zip(specs, types, strict=True)
-    ]
+    # For text that is `object`, which TensorFlow encodes as UTF-8. NumPy's own text it would take for ASCII.
+    types = [spec.dtype.as_numpy_dtype for spec in specs]
+    nothing = [np.zeros([size or 0 for size in spec.shape], kind) for spec, kind in zip(specs, types, strict=True)]
     iterators: dict[int, Iterator[Any]] = {}
 
     def begin() -> Any:

@@ -106,7 +106,7 @@ def _serve(held: Loaded | Shelved, channel: Channel[Any], version: int, ready: b
             os.close(other)
         new = _connect(own)
         if order.slot is not None:
-            return worker.work(held.maker(), new, arena, held.boot.box, order.slot)
+            return worker.work(held.maker(), new, arena, held.boot, order.slot)
         os.close(arena)
         return _take_over(held.advanced(version, order.version), new, order.version, None)
 

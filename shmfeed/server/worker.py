@@ -3,6 +3,7 @@
 import ctypes
 import faulthandler
 import gc
+import math
 import mmap
 import os
 import select
@@ -19,7 +20,7 @@ from shmfeed.pipeline.pipeline import Pipeline
 from shmfeed.pipeline.work import Cut, Need, Task
 from shmfeed.protocol import Channel, frame
 from shmfeed.ring import arena
-from shmfeed.server.control import BOX_SIZE, DUMP_OFFSET, TO_CHILD, Ready
+from shmfeed.server.control import BOX_SIZE, DUMP_OFFSET, TO_CHILD, Boot, Ready
 from shmfeed.sources.column import Column
 from shmfeed.sources.contiguous import Contiguous
 from shmfeed.sources.rows import Rows
@@ -49,12 +50,15 @@ def rehearse(*, with_code: bool) -> None:
     os.close(descriptor)
 
 
-def work(maker: Maker, channel: Channel[Any], arena_descriptor: int, box: int, slot: int) -> None:
+def work(maker: Maker, channel: Channel[Any], arena_descriptor: int, boot: Boot, slot: int) -> None:
     def ask(size: int) -> int | None:
         channel.socket.sendall(frame(Need(size)))
         return channel.next().offset  # type: ignore[no-any-return]
 
-    maker.attach(arena.attach(arena_descriptor), ask)
+    memory, box = arena.attach(arena_descriptor), boot.box
+    maker.attach(memory, ask)
+    # A built-in source may need a temporary as large as its task. The budget cannot pay for one in every worker.
+    largest_kept = len(memory) // (8 * boot.workers) if maker.plain else math.inf
     os.close(arena_descriptor)
     maker.guard.marker = mmap.mmap(box, mmap.PAGESIZE, offset=slot * BOX_SIZE)
     # Opened anew, for an offset of its own.
@@ -69,7 +73,10 @@ def work(maker: Maker, channel: Channel[Any], arena_descriptor: int, box: int, s
     poller.register(channel.socket, select.POLLIN)
     channel.socket.sendall(frame(Ready()))
     while True:
-        channel.socket.sendall(frame(maker.run(channel.next())))
+        task = channel.next()
+        channel.socket.sendall(frame(maker.run(task)))
+        if task.size > largest_kept:
+            trim_heap(0)
         if not poller.poll(IDLE_MILLISECONDS):
             # A full collection would also empty the free lists, and so unshare the pages that they lie in.
             gc.collect(1)

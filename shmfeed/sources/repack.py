@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import h5py
@@ -135,13 +136,17 @@ def _checksum(values: AnyArray, corner: list[int]) -> int:
     """
     if values.dtype.names:
         return sum(_checksum(values[name], corner) for name in values.dtype.names)
-    sums: AnyArray = np.ascontiguousarray(values)[..., None].view(f"u{math.gcd(values.itemsize, 4)}")
-    for axis in reversed(range(sums.ndim)):
-        start = (corner[axis] if axis < len(corner) else 0) + (axis << 56)
-        weights = np.arange(start, start + sums.shape[axis], dtype=np.uint64) + np.uint64(1)
-        for _ in range(2):
-            weights *= np.uint64(0x9E3779B97F4A7C15)
-            weights ^= weights >> np.uint64(31)
-        # An odd weight cannot cancel a change.
-        sums = sums @ (weights | np.uint64(1))
-    return int(sums)
+    words: AnyArray = np.ascontiguousarray(values)[..., None].view(f"u{math.gcd(values.itemsize, 4)}")
+    corner = [*corner, *[0] * (words.ndim - len(corner))]
+    first, *others = (_weights(axis, corner[axis], size) for axis, size in enumerate(words.shape))
+    across = reduce(np.multiply.outer, others[::-1]).T.ravel()
+    return int(np.einsum("ij,j->i", words.reshape(len(words), len(across)), across) @ first)
+
+
+def _weights(axis: int, start: int, count: int) -> AnyArray:
+    weights: AnyArray = np.arange(count, dtype=np.uint64) + np.uint64((axis << 56) + start + 1)
+    for _ in range(2):
+        weights *= np.uint64(0x9E3779B97F4A7C15)
+        weights ^= weights >> np.uint64(31)
+    # An odd weight cannot cancel a change.
+    return weights | np.uint64(1)
