@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import stat
+import struct
 import sys
 from contextlib import suppress
 
@@ -14,6 +15,12 @@ def check_name(name: str) -> str:
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w-]{0,47}", name, re.ASCII):
         raise UsageError(f"{name!r} cannot name a server. Use a plain word: up to 48 letters, digits, '_' and '-'.")
     return name
+
+
+def peer_of(sock: socket.socket) -> tuple[int, int]:
+    """The pid and user of a socket's other end. The pid is 0 where that is in another PID namespace."""
+    pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return pid, uid
 
 
 class Folder:

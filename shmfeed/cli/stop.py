@@ -3,7 +3,6 @@
 import os
 import signal
 import socket
-import struct
 from contextlib import closing, nullcontext, suppress
 from typing import Annotated
 
@@ -33,7 +32,7 @@ def command(
 
 def peer_pid(sock: socket.socket) -> int:
     """0 where the other end is not in this PID namespace."""
-    return int(struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[0])
+    return runtime.peer_of(sock)[0]
 
 
 def _signal(sock: socket.socket, pid: int, timeout: float) -> None:

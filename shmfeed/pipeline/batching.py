@@ -52,7 +52,7 @@ class Batcher:
         self.pipeline, self.guard = pipeline, guard
         self.skipped: list[tuple[int, str]] = []
         self.padded: dict[str, list[int]] = {}
-        self._hooked = bool(getattr(pipeline.source, "hooked", ()))
+        self._hooked = bool(pipeline.source.hooked)
 
     def gather(self, task: Task, epoch: int, start: int, end: int) -> Batch | None:
         """Those positions, up to but not including map_batch. None if all were skipped."""

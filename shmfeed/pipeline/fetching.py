@@ -189,6 +189,9 @@ class Blocks(Direct):
 class Pieces:
     """The user's own batches, lying in the arena, from which new ones are cut."""
 
+    #: As for Direct. A source that is cut anew refuses an `order`.
+    first_order: AnyArray | None = None
+
     def __init__(self, seed: int, shuffle: bool, pad: Any) -> None:
         self.arena: AnyArray = np.empty(0, np.uint8)
         self._mixer, self._shuffle, self._pad = Mixer(seed, shuffle), shuffle, pad

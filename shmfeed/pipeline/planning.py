@@ -159,7 +159,7 @@ def _arrangement(maker: Maker) -> str:
 def _info(maker: Maker, trial: Trial, fields: dict[str, Any], total: int | None) -> Info:
     pipeline, source = maker.pipeline, maker.pipeline.source
     generated = isinstance(source, Generated)
-    order = getattr(maker.batcher.fetcher, "first_order", None)
+    order = maker.batcher.fetcher.first_order
     identity = {
         "source": source.kind,
         "length": source.steps if generated else len(source),
@@ -167,7 +167,7 @@ def _info(maker: Maker, trial: Trial, fields: dict[str, Any], total: int | None)
         "selection": None if generated else source.selection_digest(),
         "file_order": _arrangement(maker),
         "batch_size": pipeline.batch_size,
-        "order": f"{total} rows, {xxh3_64_hexdigest(order)}" if order is not None else bool(pipeline.shuffle),
+        "order": f"{total} rows, {xxh3_64_hexdigest(order.data)}" if order is not None else bool(pipeline.shuffle),
         "seed": pipeline.seed,
         "drop_last": pipeline.drop_last,
         "window": [fields["window"], fields["blocks"]] if fields.get("window") else None,
@@ -188,7 +188,7 @@ def _info(maker: Maker, trial: Trial, fields: dict[str, Any], total: int | None)
         reorders=next((reason for reason, holds in reasons.items() if holds), None),
         replays=generated,
         endless=generated and total is not None,
-        hooked=not generated and bool(source.hooked),
+        hooked=bool(source.hooked),
         fixed_shapes=maker.plain,
         padded=trial.padded,
     )

@@ -16,6 +16,7 @@ from typing import Any
 from shmfeed.errors import ServerError, UserCodeError
 from shmfeed.pipeline.work import SPOT, Done, Grant, Need, Plan, Stage, Task
 from shmfeed.ring.arena import memfd
+from shmfeed.server import forking
 from shmfeed.server.control import BOX_SIZE, DUMP_OFFSET, TO_SERVER, Boot, Born, Fork, Ready, Reaped, Settings
 from shmfeed.server.dispatcher import Dispatcher
 from shmfeed.server.link import Link, Poller
@@ -254,9 +255,8 @@ class Crew:
         self.respawn(process.slot, process.version)
 
     def reap(self) -> None:
-        with suppress(ChildProcessError):
-            while (child := os.waitpid(-1, os.WNOHANG))[0]:
-                self._note_exit(child[0], os.waitstatus_to_exitcode(child[1]))
+        for pid, code in forking.reap():
+            self._note_exit(pid, code)
 
     @property
     def busy(self) -> bool:

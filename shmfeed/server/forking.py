@@ -98,6 +98,13 @@ def fork(function: Callable[[], object]) -> int:
         os._exit(0)
 
 
+def reap() -> Iterator[tuple[int, int]]:
+    """The pid and exit code of each child that has ended."""
+    with suppress(ChildProcessError):
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            yield child[0], os.waitstatus_to_exitcode(child[1])
+
+
 def in_child(function: Callable[[], T], kind: type[T], timeout: float) -> T | None:
     """The function's result from a throwaway child, or None if that crashed or hung."""
     reader, writer = os.pipe()

@@ -14,7 +14,6 @@ from typing import TypeVar, cast
 
 from shmfeed.errors import ShmfeedError, UserCodeError
 from shmfeed.pipeline import shipping
-from shmfeed.pipeline.fetching import Direct
 from shmfeed.pipeline.maker import Maker
 from shmfeed.protocol import Failure
 from shmfeed.ring.arena import memfd
@@ -46,7 +45,7 @@ class Loaded:
 
     def fingerprint(self) -> int:
         """A hash of the objects with hooks."""
-        hooked = getattr(self.loaded.pipeline.source, "hooked", ())
+        hooked = self.loaded.pipeline.source.hooked
 
         def hash_state() -> int:
             with suppress(Exception):
@@ -70,7 +69,7 @@ class Loaded:
         return self
 
     def shelved(self, descriptor: int | None = None) -> "Shelved":
-        first_order = getattr(self.loaded.batcher.fetcher, "first_order", None)
+        first_order = self.loaded.batcher.fetcher.first_order
         return Shelved(shipping.ship(self.loaded.pipeline, first_order, into=descriptor), self.boot)
 
 
@@ -85,8 +84,7 @@ class Shelved:
     def maker(self) -> Maker:
         pipeline, first_order = shipping.unpack(self.descriptor)
         maker = Maker(pipeline, self.boot.workers)
-        if isinstance(maker.batcher.fetcher, Direct):
-            maker.batcher.fetcher.first_order = first_order
+        maker.batcher.fetcher.first_order = first_order
         maker.broken = self.broken
         return maker
 

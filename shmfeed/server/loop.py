@@ -4,7 +4,6 @@ import fcntl
 import os
 import signal
 import socket
-import struct
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -174,7 +173,7 @@ class Server:
 
     def _admit(self, sock: socket.socket) -> None:
         assert self.scheduler is not None
-        pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        pid, uid = runtime.peer_of(sock)
         if uid != os.geteuid() or len(self.peers) >= MAX_CLIENTS:
             why = "belongs to another user" if uid != os.geteuid() else f"has its limit of {MAX_CLIENTS} clients"
             failure = Failure.of(ServerError(f"The server {why}. Start another."))

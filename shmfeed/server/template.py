@@ -97,9 +97,9 @@ def _restart(held: Shelved, channel: Channel[Any], version: int) -> NoReturn:
 
 def _serve(held: Loaded | Shelved, channel: Channel[Any], version: int, ready: bytes = b"") -> None:
     def reap(*_: object) -> None:
-        with suppress(ChildProcessError, OSError):
-            while (child := os.waitpid(-1, os.WNOHANG))[0]:
-                channel.socket.sendall(frame(Reaped(child[0], os.waitstatus_to_exitcode(child[1]))))
+        with suppress(OSError):
+            for pid, code in forking.reap():
+                channel.socket.sendall(frame(Reaped(pid, code)))
 
     def become(order: Fork, own: int, arena: int) -> None:
         for other in channel.descriptors:

@@ -6,7 +6,6 @@ import numpy as np
 
 from shmfeed.errors import UsageError
 from shmfeed.pipeline import planning
-from shmfeed.pipeline.fetching import Direct
 from shmfeed.pipeline.maker import Maker
 from shmfeed.pipeline.work import Plan
 from shmfeed.server import forking
@@ -46,11 +45,10 @@ def _try_out(maker: Maker) -> tuple[planning.Trial, bool]:
 def prepare(held: Loaded) -> Plan:
     """Bring the pipeline to the start of epoch 0, and sum it up."""
     maker, trial = held.loaded, planning.Trial()
-    hooked = getattr(maker.pipeline.source, "hooked", ())
-    if hooked or maker.pipeline.order:
+    if maker.pipeline.source.hooked or maker.pipeline.order:
         with forking.time_limit(held.boot.timeout):
             maker.run_hooks(-1, 0)
-            if maker.pipeline.order and isinstance(maker.batcher.fetcher, Direct):
+            if maker.pipeline.order:
                 maker.batcher.fetcher.first_order = maker.order(0)
     # On a copy first, since the user's code may crash, or start threads that a fork would not carry.
     tries = not maker.plain and maker.pipeline.source.kind != "generator"

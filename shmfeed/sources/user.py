@@ -58,6 +58,7 @@ class Generated:
     shards: list[Any] | None
     steps: int | None
     kind = "generator"
+    hooked = ()
 
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise UsageError(
