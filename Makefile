@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-heavy lint bench
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m "not heavy"
+
+test-heavy: .venv/.dev
+	$(BIN)/pytest -n 2 --dist loadfile -m heavy
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
