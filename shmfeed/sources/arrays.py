@@ -13,6 +13,8 @@ from shmfeed.errors import DataError, UsageError
 from shmfeed.sources import stored
 from shmfeed.sources.array import Array
 from shmfeed.sources.column import Column
+from shmfeed.sources.formats import library
+from shmfeed.sources.formats.audit import Audit
 from shmfeed.sources.formats.container import MAX_NESTING, MAX_ROW_BYTES, Container, Variable, native, reading
 from shmfeed.sources.formats.converted import Converted, Reshaped, stack_objects
 from shmfeed.sources.formats.detect import opened
@@ -37,9 +39,10 @@ def arrays(paths: Paths, keys: Any = None, *, axis: Any = None) -> Rows:
     listing = expand(paths)
     shards: list[list[Array]] = []
     inferred = None
+    audit = Audit()
     try:
         for path in listing.paths:
-            with opened(path) as container:
+            with opened(path, audit) as container:
                 variables = [find(container, name) for name in names]
                 chosen = axes
                 if container.matlab and None in axes:
@@ -48,6 +51,7 @@ def arrays(paths: Paths, keys: Any = None, *, axis: Any = None) -> Rows:
                 shards.append([reader(v, each or 0) for v, each in zip(variables, chosen, strict=True)])
     finally:
         stored.close_all()
+        library.close_all()
     columns = [Column.of(column, ambiguous=listing.ambiguous) for column in zip(*shards, strict=True)]
     return Rows.of(nest.unflatten(structure, columns))
 

@@ -2,16 +2,23 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from shmfeed.sources.array import AnyArray
+from shmfeed.errors import DataError
+from shmfeed.sources.array import AnyArray, Array
 from shmfeed.sources.formats.container import Variable
 from shmfeed.sources.formats.converted import Converted
 
-#: What the library leaves where nothing was written. Bytes have no such value.
+SCALING = ("scale_factor", "add_offset")
+RANGE = ("valid_range", "valid_min", "valid_max")
+MARKS = ("_FillValue", "missing_value", *RANGE)
+#: What the library leaves where nothing was written. In bytes it does not mean that a value is missing.
 DEFAULT_FILLS = {
+    "i1": -127,
+    "u1": 255,
     "i2": -32767,
     "u2": 65535,
     "i4": -2147483647,
@@ -21,12 +28,15 @@ DEFAULT_FILLS = {
     "f4": 9.969209968386869e36,
     "f8": 9.969209968386869e36,
 }
+# A range's units are judged by about this many values, from no more than this many pieces.
+SAMPLE_CELLS, MAX_SAMPLED_PIECES = 1 << 16, 64
 
 
 @dataclass(frozen=True)
 class Unpacking:
     """Stored values to real ones, with NaN for those that are missing."""
 
+    label: str
     stored: np.dtype[Any]
     dtype: np.dtype[Any]
     missing: tuple[Any, ...]
@@ -37,18 +47,37 @@ class Unpacking:
 
     def __call__(self, raw: AnyArray) -> AnyArray:
         raw = raw.astype(self.stored, copy=False)
-        values = raw.astype(self.dtype)
-        if self.scale is not None:
-            values *= self.scale
-        if self.offset is not None:
-            values += self.offset
+        values = self.scaled(raw)
         for value in self.missing:
             values[raw == value] = np.nan
         if self.lowest is not None:
             values[raw < self.lowest] = np.nan
         if self.highest is not None:
             values[raw > self.highest] = np.nan
+        if self.stored.kind in "iu" and self.stored.itemsize == 8 and self.scale is None and self.offset is None:
+            self._refuse_rounded(raw, values)
         return values
+
+    def scaled(self, raw: AnyArray) -> AnyArray:
+        if self.scale is None:
+            values = raw.astype(self.dtype)
+        else:
+            # The product is rounded to its own type before a wider offset is added, as in netCDF4.
+            values = raw.astype(np.result_type(self.stored, np.float32, self.scale))
+            values *= self.scale
+            values = values.astype(self.dtype, copy=False)
+        if self.offset is not None:
+            values += self.offset
+        return values
+
+    def _refuse_rounded(self, raw: AnyArray, values: AnyArray) -> None:
+        large = np.abs(values) >= 2**53
+        # Python compares an integer with a float exactly.
+        if raw[large].tolist() != values[large].tolist():
+            raise DataError(
+                f"{self.label} marks values as missing, so it is read as float64, which would round its large "
+                "integers. Write it without _FillValue, missing_value and a valid range, or use shmfeed.files."
+            )
 
 
 def unpacked(variable: Variable, attributes: Mapping[str, Any]) -> Variable:
@@ -58,41 +87,78 @@ def unpacked(variable: Variable, attributes: Mapping[str, Any]) -> Variable:
         return variable
     unsigned = own.kind == "i" and attributes.get("_Unsigned") in (b"true", b"True", "true", "True")
     stored = np.dtype(f"u{own.itemsize}") if unsigned else own
-
-    def numbers(name: str) -> list[Any]:
-        values = np.ravel(attributes.get(name, ()))
-        if values.dtype.kind not in "iuf":
-            return []
-        return list(values.astype(values.dtype.newbyteorder("=")))
+    numbers = {name: _numbers(attributes.get(name, ())) for name in MARKS}
+    if len(numbers["valid_range"]) != 2:
+        numbers["valid_range"] = np.empty(0)
 
     def marks(name: str) -> list[Any]:
-        """In the stored type, where they fit it: a double 1e20 stands for the nearest float."""
+        """Like netCDF4, this passes over an attribute unless the variable's type holds all of it exactly."""
         with np.errstate(all="ignore"):
-            return [
-                value.astype(own).astype(stored) if own.kind == "f" or value.astype(own) == value else value
-                for value in numbers(name)
-            ]
+            cast = numbers[name].astype(own)
+        return list(cast.astype(stored)) if np.array_equal(cast, numbers[name], equal_nan=True) else []
 
-    scale, offset = numbers("scale_factor")[:1], numbers("add_offset")[:1]
-    missing, valid = marks("_FillValue") + marks("missing_value"), marks("valid_range")
-    lowest, highest = (valid[:1], valid[1:]) if len(valid) == 2 else (marks("valid_min"), marks("valid_max"))
+    scale, offset = (_factor(variable.label, name, attributes.get(name, ())) for name in SCALING)
+    factors = [factor for factor in (scale, offset) if factor is not None]
+    lowest, highest = marks("valid_range") or [next(iter(marks(name)), None) for name in ("valid_min", "valid_max")]
+    missing = marks("_FillValue") + marks("missing_value")
     dtype = stored
-    if own.kind == "f" or scale or offset or missing or lowest or highest:
-        dtype = np.result_type(stored, np.float32, *scale, *offset)
-        if "_FillValue" not in attributes and not unsigned and own.str[1:] in DEFAULT_FILLS:
-            missing.append(own.type(DEFAULT_FILLS[own.str[1:]]))
+    if own.kind == "f" or factors or any(numbers[name].size for name in MARKS):
+        dtype = np.result_type(stored, np.float32, *factors)
+        if not marks("_FillValue") and own.itemsize > 1 and own.str[1:] in DEFAULT_FILLS:
+            missing.append(own.type(DEFAULT_FILLS[own.str[1:]]).astype(stored))
     missing = [value for value in dict.fromkeys(missing) if not np.isnan(value)]
-    if dtype == own and not (scale or offset or missing or lowest or highest):
+    bounds = [bound for bound in (lowest, highest) if bound is not None]
+    if dtype == own and not (factors or missing or bounds):
         return variable
-    options = (each[0] if each else None for each in (lowest, highest, scale, offset))
-    convert = Unpacking(stored, dtype, tuple(missing), *options)
-    return replace(
-        variable,
-        dtype=dtype,
-        along=lambda axis: Converted([variable.along(axis)], convert, dtype, "unpacked"),
-    )
+    unpacking = Unpacking(variable.label, stored, dtype, tuple(missing), lowest, highest, scale, offset)
+    float_range = any(numbers[name].size and numbers[name].dtype.kind == "f" for name in RANGE)
+    units_in_doubt = own.kind != "f" and factors and float_range and len(bounds) == 2
+
+    def along(axis: int) -> Array:
+        array, convert = variable.along(axis), unpacking
+        if units_in_doubt and _range_is_scaled(array, unpacking):
+            convert = replace(unpacking, lowest=None, highest=None)
+        return Converted([array], convert, dtype, repr(convert))
+
+    return replace(variable, dtype=dtype, along=along)
 
 
-def decode_strings(rows: AnyArray) -> AnyArray:
-    decoded: AnyArray = np.frompyfunc(lambda raw: raw.decode(errors="replace"), 1, 1)(rows)
+def _numbers(attribute: Any) -> AnyArray:
+    values = np.ravel(attribute)
+    return values.astype(values.dtype.newbyteorder("=")) if values.dtype.kind in "iuf" else np.empty(0)
+
+
+def _factor(label: str, name: str, attribute: Any) -> Any:
+    """The one number in a scale_factor or add_offset, or None if it has none."""
+    numbers = _numbers(attribute)
+    text = "".join(str(each) for each in np.ravel(attribute).tolist() if isinstance(each, str | bytes))
+    if len(numbers) > 1 or any(map(str.isdigit, text)):
+        raise DataError(
+            f"{label} has the {name} {attribute!r:.60}, which is not one number, so its values cannot be "
+            "unpacked. Correct the attribute, or read the file with shmfeed.files and a loader of your own."
+        )
+    return numbers[0] if len(numbers) else None
+
+
+def _range_is_scaled(array: Array, unpacking: Unpacking) -> bool:
+    """Whether a floating-point range on packed integers is in the units of the unpacked values.
+
+    The conventions want stored units, but archives give 150.0 to 350.0 for packed kelvins, which would leave
+    next to nothing. It is taken so only if it holds nine in ten unpacked values, and under one in ten stored.
+    """
+
+    def share_within(values: AnyArray) -> float:
+        return float(np.mean((values >= unpacking.lowest) & (values <= unpacking.highest)))
+
+    for _, piece in islice(array.pieces(SAMPLE_CELLS), MAX_SAMPLED_PIECES):
+        if isinstance(piece, np.ndarray):
+            raw = piece.astype(unpacking.stored)
+            raw = raw[~np.isin(raw, unpacking.missing)]
+            if raw.size:
+                return share_within(raw) < 0.1 and share_within(unpacking.scaled(raw)) >= 0.9
+    return False
+
+
+def decode_strings(encoding: str, rows: AnyArray) -> AnyArray:
+    decoded: AnyArray = np.frompyfunc(lambda raw: raw.decode(encoding, "replace"), 1, 1)(rows)
     return decoded

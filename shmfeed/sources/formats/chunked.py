@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import pairwise, product
 from typing import Any
@@ -16,6 +16,7 @@ from shmfeed.sources.contiguous import Contiguous
 from shmfeed.sources.formats.container import MAX_DEFLATE_RATIO
 from shmfeed.sources.formats.converted import grouped
 from shmfeed.sources.formats.library import Address, Tiled
+from shmfeed.sources.stored import StoredFile
 
 DEFLATE, SHUFFLE = 1, 2
 #: The filters that are decoded here, in the order of writing.
@@ -54,8 +55,16 @@ class Chunked(Tiled):
     def table(self) -> AnyArray:
         return (self._table() if callable(self._table) else self._table).transpose(self.order)
 
+    @property
+    def has_table(self) -> bool:
+        return not callable(self._table)
+
     def prepare(self) -> None:
         _ = self.table
+
+    def origin(self) -> tuple[Sequence[StoredFile], str]:
+        files, tag = super().origin()
+        return files, f"{tag} by its chunk table"
 
     def will_need(self, low: int, high: int) -> None:
         for offset, size, _ in self.table[low // self.chunks[0] : -(-high // self.chunks[0])].ravel().tolist():

@@ -11,6 +11,7 @@ import numpy as np
 
 from shmfeed.errors import DataError, ShmfeedError
 from shmfeed.sources.array import Array
+from shmfeed.sources.formats.audit import Audit
 from shmfeed.sources.stored import StoredFile
 
 # Limits far above real use, past which a header is taken to be damaged.
@@ -51,8 +52,8 @@ class Container(ABC):
     #: Whether the format has no convention for which axis holds the samples.
     matlab = False
 
-    def __init__(self, file: StoredFile) -> None:
-        self.file = file
+    def __init__(self, file: StoredFile, audit: Audit) -> None:
+        self.file, self.audit = file, audit
 
     def label(self, name: str) -> str:
         return f"{self.file.path}[{name!r}]"

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 
 from shmfeed.errors import DataError
 from shmfeed.sources.formats import mat4, mat5, netcdf3, npy
+from shmfeed.sources.formats.audit import Audit
 from shmfeed.sources.formats.container import Container, reading
 from shmfeed.sources.stored import StoredFile
 
@@ -17,21 +18,22 @@ class UnknownFormatError(DataError):
 
 
 @contextmanager
-def opened(path: str) -> Iterator[Container]:
+def opened(path: str, audit: Audit | None = None) -> Iterator[Container]:
+    """The files of one source share an `audit`."""
     file = StoredFile.at(path)
     with reading(path), ExitStack() as stack:
-        yield _container(file, stack)
+        yield _container(file, audit or Audit(), stack)
         file.check()
 
 
-def _container(file: StoredFile, stack: ExitStack) -> Container:
+def _container(file: StoredFile, audit: Audit, stack: ExitStack) -> Container:
     head = os.pread(file.descriptor(), 128, 0)
     if head.startswith((b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")):
-        return (npy.Npz if head.startswith(b"PK") else npy.Npy)(file)
+        return (npy.Npz if head.startswith(b"PK") else npy.Npy)(file, audit)
     if head.startswith(netcdf3.SIGNATURES):
-        return netcdf3.Netcdf3(file)
+        return netcdf3.Netcdf3(file, audit)
     if head[124:] in (b"\x00\x01IM", b"\x01\x00MI"):
-        return mat5.Mat5(file)
+        return mat5.Mat5(file, audit)
     if head.startswith(b"MATLAB 7.3") or _is_hdf5(file):
         import h5py  # It takes a tenth of a second, which other formats should not pay.
 
@@ -39,10 +41,10 @@ def _container(file: StoredFile, stack: ExitStack) -> Container:
 
         root = stack.enter_context(h5py.File(file.path, "r"))
         if head.startswith(b"MATLAB"):
-            return mat73.Mat73(file, root)
-        return (netcdf4.Netcdf4 if netcdf4.is_netcdf(root) else hdf5.Hdf5)(file, root)
+            return mat73.Mat73(file, audit, root)
+        return (netcdf4.Netcdf4 if netcdf4.is_netcdf(root) else hdf5.Hdf5)(file, audit, root)
     if mat4.header_of(head):
-        return mat4.Mat4(file)
+        return mat4.Mat4(file, audit)
     raise UnknownFormatError(
         f"{file.path} is {'' if file.size else 'empty, '}not an HDF5, MATLAB, NetCDF, .npy or .npz "
         "file. Use shmfeed.table for CSV and Parquet, shmfeed.images for pictures, or shmfeed.files with a "

@@ -2,18 +2,23 @@
 
 import math
 import os
+from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import h5py
 import numpy as np
 
-from shmfeed.errors import DataError, import_extra
-from shmfeed.sources.array import Array
+from shmfeed.errors import DataError, UsageError, import_extra
+from shmfeed.sources.array import AnyArray, Array, Box
+from shmfeed.sources.contiguous import Contiguous
 from shmfeed.sources.formats import chunked, virtual
-from shmfeed.sources.formats.chunk_table import MAX_LISTED, table_of
+from shmfeed.sources.formats.audit import Audit, rows_agree
+from shmfeed.sources.formats.chunk_table import MAX_LISTED, agrees_with_h5py, table_of
 from shmfeed.sources.formats.container import MAX_NESTING, Container, Variable, axis_order, native
 from shmfeed.sources.formats.flat import Plain, flat_variable
+from shmfeed.sources.formats.joined import Joined
 from shmfeed.sources.formats.library import Address, ThroughH5py
 from shmfeed.sources.stored import StoredFile
 
@@ -21,8 +26,8 @@ from shmfeed.sources.stored import StoredFile
 class Hdf5(Container):
     kind = "HDF5"
 
-    def __init__(self, file: StoredFile, root: Any) -> None:
-        super().__init__(file)
+    def __init__(self, file: StoredFile, audit: Audit, root: Any) -> None:
+        super().__init__(file, audit)
         self.root = root
 
     def names(self) -> list[str]:
@@ -63,7 +68,12 @@ class Hdf5(Container):
         return self.variable(node, self.label(name)) if self.is_variable(node) else None
 
     def variable(self, node: Any, label: str) -> Variable:
-        return dataset_variable(node, label)
+        # libhdf5 shares a file among its openers, and may still hold values that are not on the disk.
+        if self.root.mode != "r":
+            node.flush()
+            if StoredFile.at(self.file.path) != self.file:
+                raise UsageError(f"{self.file.path} is still being written by this process. Close it first.")
+        return dataset_variable(node, label, self.audit)
 
 
 def _member(group: Any, name: str) -> Any:
@@ -76,7 +86,7 @@ def _member(group: Any, name: str) -> Any:
         return None
 
 
-def dataset_variable(dataset: Any, label: str, reverse: bool = False, depth: int = 0) -> Variable:
+def dataset_variable(dataset: Any, label: str, audit: Audit, reverse: bool = False, depth: int = 0) -> Variable:
     """`reverse` shows the axes in the opposite order, as MATLAB does."""
     if dataset.shape is None:
         raise DataError(f"{label} has a null dataspace, so it has no rows. Choose another key.")
@@ -89,21 +99,31 @@ def dataset_variable(dataset: Any, label: str, reverse: bool = False, depth: int
         if _holds_references(dtype):
             raise DataError(f"{label} holds references to other objects, not values. Name those datasets.")
         address, order = address_of(dataset, label), axis_order(len(shape), axis, reverse)
-        if dataset.is_virtual:
-            sources = virtual.Sources(dataset, label, depth)
-            joined = None if axis or reverse else sources.joined(address, dataset_variable)
-            return joined or ThroughH5py(sources.address(address), label, dataset, order)
+        sources = virtual.Sources(dataset, label, depth) if dataset.is_virtual else None
         if dataset.external:
             return ThroughH5py(virtual.with_raw_files(address, dataset, label), label, dataset, order)
+        if sources:
+            fast = None if axis or reverse else sources.joined(address, partial(dataset_variable, audit=audit))
+        else:
+            fast = without_library(axis, address, order)
+        if fast is not None:
+            layout = _layout_of(dataset, plist, filters, order)
+            if audit.trusts(layout, partial(_agrees, fast, dataset, order)):
+                return fast
+        return ThroughH5py(sources.address(address) if sources else address, label, dataset, order)
+
+    def without_library(axis: int, address: Address, order: tuple[int, ...]) -> Array | None:
         # libhdf5 converts any type that is not bit for bit NumPy's, such as a 12-bit integer.
-        if not dtype.hasobject and dataset.id.get_type() == h5py.h5t.py_create(dtype, logical=True):
-            if plist.get_layout() == h5py.h5d.CONTIGUOUS and dataset.id.get_storage_size():
-                plain = Plain(address.files[0], dataset.id.get_offset(), dataset.id.get_storage_size())
-                return flat_variable(plain, label, 0, shape, _bare(dtype.base), reverse).along(axis)
-            if dataset.chunks and _decodable(dataset, filters, address):
-                codes, table = tuple(each[0] for each in filters), table_of(address, label, dataset)
-                return chunked.Chunked(address, label, dataset, order, codes, _fill_value(dataset), table)
-        return ThroughH5py(address, label, dataset, order)
+        if dtype.hasobject or dataset.id.get_type() != h5py.h5t.py_create(dtype, logical=True):
+            return None
+        if plist.get_layout() == h5py.h5d.CONTIGUOUS and dataset.id.get_storage_size():
+            plain = Plain(address.files[0], dataset.id.get_offset(), dataset.id.get_storage_size())
+            return flat_variable(plain, label, 0, shape, _bare(dtype.base), reverse).along(axis)
+        if dataset.chunks and _decodable(dataset, filters, address):
+            codes, fill = tuple(each[0] for each in filters), _fill_value(dataset)
+            table = table_of(address, label, dataset, codes, fill)
+            return chunked.Chunked(address, label, dataset, order, codes, fill, table)
+        return None
 
     if dataset.chunks:
         names = [name.decode(errors="replace").split(";")[0] or f"filter {code}" for code, _, _, name in filters]
@@ -111,6 +131,40 @@ def dataset_variable(dataset: Any, label: str, reverse: bool = False, depth: int
     else:
         layout = {h5py.h5d.COMPACT: "compact", h5py.h5d.VIRTUAL: "virtual"}.get(plist.get_layout(), "contiguous")
     return Variable(label, shape, native(dtype.base), layout, along)
+
+
+def _layout_of(dataset: Any, plist: Any, filters: list[Any], order: tuple[int, ...]) -> Hashable:
+    """What decides where values lie and how they are decoded, apart from sizes along the sample axis."""
+    creation = h5py.h5i.get_file_id(dataset.id).get_create_plist()
+    others = [axis for axis in order[1:] if axis < dataset.ndim]
+    chunks, limits = dataset.chunks or dataset.shape, dataset.maxshape
+    return (
+        (creation.get_version(), creation.get_userblock()),
+        (plist.get_layout(), plist.get_alloc_time(), plist.get_fill_time(), plist.fill_value_defined()),
+        (dataset.dtype, order, tuple(each[0] for each in filters)),
+        tuple((dataset.shape[axis], chunks[axis], limits[axis]) for axis in others),
+        tuple(limit is None for limit in limits),
+    )
+
+
+def _agrees(array: Array, dataset: Any, order: tuple[int, ...]) -> bool:
+    if isinstance(array, chunked.Chunked):
+        # A table that waits for the server is compared when it is made.
+        return not array.has_table or agrees_with_h5py(array, dataset)
+    if isinstance(array, Joined) and not all(_is_ready(part.source) for part in array.parts):
+        return True
+
+    def read_box(box: Box) -> AnyArray:
+        # The elements of HDF5's array types are further axes, which h5py cannot slice.
+        values: AnyArray = dataset[box[: dataset.ndim]][..., *box[dataset.ndim :]]
+        return values
+
+    return rows_agree(array, order, read_box)
+
+
+def _is_ready(array: Array) -> bool:
+    """Whether it can be read at once, and without opening its dataset again beside libhdf5's own copy."""
+    return array.has_table if isinstance(array, chunked.Chunked) else isinstance(array, Contiguous)
 
 
 def address_of(dataset: Any, label: str) -> Address:

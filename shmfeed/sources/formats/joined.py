@@ -42,7 +42,7 @@ class Joined(Array):
 
     def origin(self) -> tuple[Sequence[StoredFile], str]:
         files = [*self.address.files, *(file for part in self.parts for file in part.source.origin()[0])]
-        return list(dict.fromkeys(files)), self.address.name
+        return list(dict.fromkeys(files)), f"{self.address.name} joined"
 
     def read_into(self, rows: Indices, out: AnyArray) -> None:
         if len(rows):

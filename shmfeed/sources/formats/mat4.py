@@ -8,6 +8,7 @@ import numpy as np
 
 from shmfeed.sources.array import AnyArray
 from shmfeed.sources.formats import matlab
+from shmfeed.sources.formats.audit import Audit
 from shmfeed.sources.formats.container import Container, Variable
 from shmfeed.sources.formats.flat import Plain, PlainStream, exactly, flat_variable
 from shmfeed.sources.stored import StoredFile
@@ -45,8 +46,8 @@ class Mat4(Container):
     kind = "MATLAB v4"
     matlab = True
 
-    def __init__(self, file: StoredFile) -> None:
-        super().__init__(file)
+    def __init__(self, file: StoredFile, audit: Audit) -> None:
+        super().__init__(file, audit)
         self.found: dict[str, tuple[Header, Plain]] = {}
         stream = PlainStream(Plain(file, 0, file.size))
         while stream.position < file.size:

@@ -15,6 +15,7 @@ import numpy as np
 
 from shmfeed.sources.array import AnyArray
 from shmfeed.sources.formats import matlab
+from shmfeed.sources.formats.audit import Audit
 from shmfeed.sources.formats.container import MAX_AXES, MAX_HEADER_BYTES, MAX_NESTING, Container, Variable
 from shmfeed.sources.formats.flat import (
     Deflated,
@@ -156,8 +157,8 @@ class Mat5(Container):
     kind = "MATLAB v5 to v7"
     matlab = True
 
-    def __init__(self, file: StoredFile) -> None:
-        super().__init__(file)
+    def __init__(self, file: StoredFile, audit: Audit) -> None:
+        super().__init__(file, audit)
         self.top: dict[str, Matrix] = {}
         self.nodes: dict[str, Node] = {}
         stream = PlainStream(Plain(file, 0, file.size))
@@ -246,8 +247,10 @@ def _triplets(matrix: Matrix) -> matlab.Triplets:
     with matrix.contents() as cursor:
         rows, starts = cursor.numbers(), cursor.numbers()
         if matrix.flags & LOGICAL:
-            # MATLAB tags these as doubles and writes a byte for each, and all that are stored are true.
-            values: AnyArray = np.ones(len(rows), bool)
+            # MATLAB tags these as doubles, and writes a byte for each.
+            code, raw = cursor.element()
+            whole = len(raw) == len(rows) * cursor.dtype_of(code).itemsize
+            values: AnyArray = np.frombuffer(raw, cursor.dtype_of(code) if whole else np.uint8) != 0
         else:
             values = cursor.values(matrix)
         finish(cursor.stream)

@@ -50,7 +50,7 @@ class Mat73(Hdf5):
             return matlab.cell_variable(label, shape, partial(Cells, address, label, node.shape))
         if kind == "char":
             return matlab.text_variable(address.files[0], label, shape, partial(_codes, address))
-        stored = dataset_variable(node, label, reverse=True)
+        stored = dataset_variable(node, label, self.audit, reverse=True)
         return matlab.with_class([stored], matlab.CLASSES[kind]) if kind in matlab.CLASSES else stored
 
 

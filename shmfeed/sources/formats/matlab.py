@@ -138,16 +138,19 @@ class Sparse(Array):
         self.shape, self.load, self.axis = shape[::-1] if axis else shape, load, axis
 
     def origin(self) -> tuple[Sequence[StoredFile], str]:
-        return [self.file], f"{self.label} {self.axis}"
+        return [self.file], f"{self.label} summed, along {self.axis}"
 
     def _fill(self, folder: Path) -> None:
         with reading(self.label):
             *indices, values = self.load()
             indices = [each.astype(np.int64) for each in (indices[::-1] if self.axis else indices)]
             places = np.ravel_multi_index(tuple(indices), self.shape)
-        order = places.argsort()
-        np.save(folder / "places.npy", places[order])
-        np.save(folder / "values.npy", values.astype(self.dtype, copy=False)[order])
+        order = places.argsort(kind="stable")
+        places, values = places[order], values.astype(self.dtype, copy=False)[order]
+        # SciPy writes an element several times where it was given several times, and means their sum.
+        firsts = np.flatnonzero(np.diff(places, prepend=-1))
+        np.save(folder / "places.npy", places[firsts])
+        np.save(folder / "values.npy", np.add.reduceat(values, firsts, dtype=self.dtype))
 
     @cached_property
     def _elements(self) -> list[AnyArray]:

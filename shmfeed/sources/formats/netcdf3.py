@@ -6,6 +6,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from shmfeed.sources.formats import cf
+from shmfeed.sources.formats.audit import Audit
 from shmfeed.sources.formats.container import MAX_AXES, MAX_HEADER_BYTES, Container, Variable
 from shmfeed.sources.formats.flat import Plain, exactly, flat_variable
 from shmfeed.sources.stored import StoredFile
@@ -86,8 +87,8 @@ class Header:
 class Netcdf3(Container):
     kind = "NetCDF 3"
 
-    def __init__(self, file: StoredFile) -> None:
-        super().__init__(file)
+    def __init__(self, file: StoredFile, audit: Audit) -> None:
+        super().__init__(file, audit)
         with open(file.path, "rb") as stream:
             header = Header(stream, file.size)
             self.records = header.number()
