@@ -1,12 +1,16 @@
 """What the tests of array formats share."""
 
+import ctypes
 import pickle
+from functools import cache as once
 
+import h5py
 import numpy as np
 
 import shmfeed
 from shmfeed.sources import cache
 from shmfeed.sources.formats.detect import opened
+from shmfeed.sources.formats.library import ThroughH5py
 
 
 def array_of(path, key=None, axis=None):
@@ -32,11 +36,31 @@ def names_in(path):
         return container.names()
 
 
+def needs_h5py(array):
+    inner = [*getattr(array, "parts", ()), getattr(array, "source", None)]
+    return isinstance(array, ThroughH5py) or any(needs_h5py(each) for each in inner if each is not None)
+
+
+@once
+def _libhdf5():
+    """h5py's own copy, as netCDF4 brings another. A look-up in a module goes on to the libraries that it uses."""
+    return ctypes.CDLL(h5py.h5p.__file__)
+
+
+def leave_edges_unfiltered(plist):
+    """H5D_CHUNK_DONT_FILTER_PARTIAL_CHUNKS, which h5py does not offer. The plist must have its chunks already."""
+    assert _libhdf5().H5Pset_chunk_opts(ctypes.c_int64(plist.id), 2) >= 0
+
+
 def assert_same(got, expected):
     assert got.shape == expected.shape
     if got.dtype == object:
         for one, other in zip(got, expected, strict=True):
             np.testing.assert_array_equal(one, other, strict=isinstance(other, np.ndarray))
+    elif got.dtype.names:
+        assert got.dtype == expected.dtype.newbyteorder("=")
+        for name in got.dtype.names:
+            assert_same(got[name], expected[name])
     else:
         assert got.dtype == expected.dtype.newbyteorder("=")
         np.testing.assert_array_equal(got, expected)

@@ -10,6 +10,8 @@ from array_checks import array_of, assert_reads, assert_same, read
 import shmfeed
 from shmfeed.sources import cache, unpack
 from shmfeed.sources.contiguous import Contiguous
+from shmfeed.sources.formats import audit, npy
+from shmfeed.sources.formats.flat import flat_variable
 
 DATA = np.arange(5 * 4 * 3, dtype="f4").reshape(5, 4, 3)
 
@@ -128,3 +130,49 @@ def test_a_damaged_npz_member_is_an_error(tmp_path):
     path.write_bytes(raw)
     with pytest.raises(shmfeed.DataError, match=r"a\.npz\['x'\]"):
         read(array_of(path))
+
+
+def flip_a_bit(path, offset):
+    raw = bytearray(path.read_bytes())
+    raw[offset] ^= 64
+    path.write_bytes(raw)
+    return path
+
+
+@pytest.mark.parametrize(("order", "length"), [("C", 5000), ("F", 5000), ("C", 200_000)])
+def test_a_stored_npz_member_that_fails_its_crc_is_refused(tmp_path, order, length):
+    np.savez(tmp_path / "a.npz", x=np.ones((length, 2), order=order), y=DATA)
+    flip_a_bit(tmp_path / "a.npz", 12 * length)
+    with pytest.raises(shmfeed.DataError, match=r"a\.npz\['x'\] fails its CRC"):
+        shmfeed.arrays(tmp_path / "a.npz", "x")
+    assert_reads(tmp_path / "a.npz", "y", DATA)
+
+
+def test_the_crc_of_every_shard_is_checked_up_to_a_total_size(tmp_path, monkeypatch):
+    paths = [save(tmp_path / str(index), np.arange(1000), "stored") for index in range(3)]
+    flip_a_bit(paths[2], 5000)
+    monkeypatch.setattr(audit, "MAX_CHECKSUM_BYTES", 25_000)
+    with pytest.raises(shmfeed.DataError, match=r"2\.npz.*CRC"):
+        shmfeed.arrays(paths)
+    monkeypatch.setattr(audit, "MAX_CHECKSUM_BYTES", 24_000)
+    assert len(shmfeed.arrays(paths)) == 3000
+
+
+@pytest.mark.parametrize("how", ["npy", "stored", "deflated"])
+@pytest.mark.parametrize("order", "CF")
+def test_values_that_differ_from_those_of_numpy_are_refused(tmp_path, monkeypatch, how, order):
+    def misplaced(packing, label, offset, *rest):
+        return flat_variable(packing, label, offset - 4, *rest)
+
+    monkeypatch.setattr(npy, "flat_variable", misplaced)
+    with pytest.raises(shmfeed.DataError, match=r"differs from what np\.load reads"):
+        shmfeed.arrays(save(tmp_path / "a", np.asarray(DATA, order=order), how))
+
+
+def test_numpy_loads_one_shard_of_each_layout(tmp_path, monkeypatch):
+    paths = [save(tmp_path / str(length), DATA[:length]) for length in range(1, 5)]
+    paths.append(save(tmp_path / "swapped", DATA.astype(">f4")))
+    calls, load = [], np.load
+    monkeypatch.setattr(np, "load", lambda path, *rest, **options: calls.append(path) or load(path, *rest, **options))
+    shmfeed.arrays(paths)
+    assert calls == [str(paths[0]), str(paths[-1])]

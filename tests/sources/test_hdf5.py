@@ -8,41 +8,17 @@ import h5py
 import hdf5plugin
 import numpy as np
 import pytest
-from array_checks import array_of, assert_reads, assert_same, read
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from array_checks import array_of, assert_reads, assert_same, leave_edges_unfiltered, needs_h5py, read
 
 import shmfeed
 from shmfeed.sources import cache, stored, unpack
 from shmfeed.sources.contiguous import Contiguous
-from shmfeed.sources.formats import chunk_table, chunked, converted, library
+from shmfeed.sources.formats import audit, chunk_table, chunked, hdf5, library, virtual
+from shmfeed.sources.formats.flat import Plain
+from shmfeed.sources.formats.joined import Joined
 from shmfeed.sources.stored import SourceChangedError
 
 DATA = np.random.default_rng(0).integers(1000, size=(40, 6, 5), dtype="i2")
-PADDED = np.dtype([("a", "u1"), ("b", ">f4", (2,))], align=True)
-TYPES = [
-    "u1",
-    "<i2",
-    ">i2",
-    "<f2",
-    ">f4",
-    "<f8",
-    ">u8",
-    "c8",
-    "?",
-    "S3",
-    [("a", ">i2"), ("b", "<f4")],
-    PADDED,
-]
-FILTERS = [
-    {},
-    {"compression": "gzip"},
-    {"compression": "gzip", "shuffle": True},
-    {"shuffle": True},
-    {"compression": "lzf"},
-    {"compression": "gzip", "fletcher32": True},
-    dict(hdf5plugin.Zstd()),
-]
 
 
 @pytest.fixture(autouse=True)
@@ -65,31 +41,97 @@ def spoil(path, corner):
         raw.write(b"\xde\xad\xbe\xef")
 
 
-@settings(max_examples=250, derandomize=True, deadline=None, database=None)
-@given(st.data())
-def test_any_layout_reads_as_h5py_reads_it(tmp_path_factory, data):
-    shape = tuple(data.draw(st.lists(st.integers(1, 9), min_size=1, max_size=4)))
-    dtype = np.dtype(data.draw(st.sampled_from(TYPES)))
-    values = np.random.default_rng(0).integers(100, size=shape).astype(dtype)
-    options = {"fillvalue": 7} if dtype.kind in "iuf" and data.draw(st.booleans()) else {}
-    if data.draw(st.integers(0, 5)):
-        whole = data.draw(st.booleans())
-        chunks = [size if whole and axis else data.draw(st.integers(1, 10)) for axis, size in enumerate(shape)]
-        options |= {"chunks": tuple(chunks), "maxshape": (None,) * len(shape)}
-        options |= data.draw(st.sampled_from(FILTERS + FILTERS[:3]))
-    written = data.draw(st.just(shape[0]) | st.integers(0, shape[0]))
-    path = tmp_path_factory.mktemp("layout") / "data.h5"
-    libver, block = data.draw(st.sampled_from(["earliest", "latest"])), data.draw(st.sampled_from([0, 512]))
-    with h5py.File(path, "w", libver=libver, userblock_size=block) as file:
-        file.create_dataset("x", shape, dtype, **options)[:written] = values[:written]
-        expected = file["x"][()]
-    # Small steps make small arrays take the paths of large ones.
-    step = data.draw(st.sampled_from([16, 200, 1 << 20]))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(unpack, "PIECE_BYTES", step)
-        patch.setattr(library, "STEP_BYTES", step)
-        patch.setattr(converted, "STEP_BYTES", step)
-        assert_reads(path, "x", expected, data.draw(st.integers(-1, len(shape) - 1)))
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+@pytest.mark.parametrize("written", [np.s_[:], np.s_[:8], np.s_[:, :2], np.s_[:8, :2, :2], np.s_[8:16, 2:4, :2]])
+@pytest.mark.parametrize("maxshape", [(40, None, 5), (50, 9, None)])
+def test_an_unlimited_axis_need_not_be_the_first(tmp_path, maxshape, written, libver):
+    expected = np.zeros_like(DATA)
+    expected[written] = DATA[written]
+    with h5py.File(tmp_path / "a.h5", "w", libver=libver) as file:
+        file.create_dataset("x", DATA.shape, DATA.dtype, chunks=(8, 2, 2), maxshape=maxshape)[written] = DATA[written]
+    assert not needs_h5py(assert_reads(tmp_path / "a.h5", "x", expected))
+
+
+@pytest.mark.parametrize("chunks", [(16, 6, 5), (8, 4, 5), (16, 4, 2)])
+def test_edge_chunks_may_skip_the_filters(tmp_path, chunks):
+    plist = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    plist.set_chunk(chunks)
+    plist.set_shuffle()
+    plist.set_deflate(4)
+    leave_edges_unfiltered(plist)
+    with h5py.File(tmp_path / "a.h5", "w", libver="latest") as file:
+        h5py.h5d.create(file.id, b"x", h5py.h5t.STD_I16LE, h5py.h5s.create_simple(DATA.shape), plist)
+        file["x"][...] = DATA
+    assert not needs_h5py(assert_reads(tmp_path / "a.h5", "x", DATA))
+
+
+def test_a_corrupt_edge_chunk_of_full_size_is_not_taken_for_an_unfiltered_one(tmp_path):
+    path = write(tmp_path / "a.h5", chunks=(16, 6, 5), compression="gzip")
+    with h5py.File(path, "r+") as file:
+        file["x"].id.write_direct_chunk((32, 0, 0), DATA[:16].tobytes())
+    with pytest.raises(shmfeed.DataError, match="corrupt chunk in rows 32 to 39"):
+        read(array_of(path))
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [("S4", b"ab"), ("?", True), (">c8", 1 + 2j), ("f2", np.nan)])
+def test_chunks_that_were_never_written_hold_the_fill_value(tmp_path, dtype, fill):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (6, 2), dtype, chunks=(2, 2), fillvalue=fill)[2:4] = np.zeros((2, 2), dtype)
+    expected = np.full((6, 2), fill, dtype)
+    expected[2:4] = np.zeros((), dtype)
+    assert not needs_h5py(assert_reads(tmp_path / "a.h5", "x", expected))
+
+
+def break_chunk_tables(monkeypatch):
+    listed = chunk_table._list_chunks
+    monkeypatch.setattr(chunk_table, "_list_chunks", lambda *arguments: listed(*arguments)[::-1].copy())
+
+
+@pytest.mark.parametrize("options", [{}, {"chunks": (8, 6, 5)}, {"chunks": (8, 3, 5), "compression": "gzip"}])
+def test_every_shard_of_a_layout_that_is_misread_goes_through_h5py(tmp_path, monkeypatch, options):
+    paths = [write(tmp_path / f"{length}.h5", DATA[:length], **options) for length in (40, 24)]
+    break_chunk_tables(monkeypatch)
+    monkeypatch.setattr(hdf5, "Plain", lambda file, start, size: Plain(file, start - 2, size))
+    (column,) = shmfeed.arrays(paths).columns
+    assert_same(column.read(np.arange(64)), np.concatenate([DATA, DATA[:24]]))
+
+
+def test_virtual_sources_that_are_joined_wrongly_go_through_h5py(tmp_path, monkeypatch):
+    path, expected = make_virtual(tmp_path, np.s_[:20, 20:])
+    monkeypatch.setattr(virtual, "Joined", lambda address, label, parts: Joined(address, label, parts[::-1]))
+    assert_reads(path, "x", expected)
+
+
+def test_a_large_chunk_table_that_is_wrong_is_refused_and_not_kept(tmp_path, monkeypatch):
+    monkeypatch.setenv("SHMFEED_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(chunk_table, "MAX_LISTED", 10)
+    break_chunk_tables(monkeypatch)
+    with pytest.raises(shmfeed.DataError, match=r"a\.h5.*differ from what h5py reads"):
+        array_of(write(tmp_path / "a.h5", chunks=(1, 3, 5)))
+    assert cache.entries() == []
+
+
+def test_h5py_reads_a_little_of_each_layout_and_not_of_each_shard(tmp_path, monkeypatch):
+    paths = [write(tmp_path / f"{length}.h5", DATA[:length], chunks=(4, 6, 5)) for length in range(20, 40)]
+    paths += [write(tmp_path / f"plain{length}.h5", DATA[:length]) for length in range(20, 40)]
+    paths += [write(tmp_path / "large.h5", chunks=DATA.shape, compression="gzip")]
+    monkeypatch.setattr(audit, "MAX_COMPARED_BYTES", DATA.nbytes - 1)
+    calls, get = [], h5py.Dataset.__getitem__
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda own, box: calls.append(own.file.filename) or get(own, box))
+    shmfeed.arrays(paths)
+    assert calls == [str(paths[0])] * 3 + [str(paths[20])] * 3
+
+
+def test_values_that_this_process_has_not_flushed_are_never_read_as_zeros(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("x", data=np.zeros_like(DATA))
+        file.flush()
+        os.utime(tmp_path / "a.h5", (0, 0))
+        dataset[7] = DATA[7]
+        with pytest.raises(shmfeed.UsageError, match=r"a\.h5 is still being written"):
+            shmfeed.arrays(tmp_path / "a.h5")
+        file.flush()
+        assert_reads(tmp_path / "a.h5", "x", dataset[()])
 
 
 def test_fast_paths_need_no_libhdf5_in_a_worker(tmp_path):

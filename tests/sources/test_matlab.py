@@ -67,6 +67,13 @@ def test_sparse_matrices_give_dense_rows(save):
             assert_reads(path, name, matrix.toarray(), axis)
 
 
+def test_a_sparse_element_that_is_stored_twice_is_a_sum_and_a_stored_zero_is_false(save):
+    repeated = scipy.sparse.csc_array(([1.0, 2.0, 0.0], [1, 1, 0], [0, 2, 3]), (2, 2))
+    path = save(repeated=repeated, logical=scipy.sparse.csc_array(([True, False], [1, 0], [0, 1, 2]), (2, 2)))
+    assert_reads(path, "repeated", np.array([[0.0, 0], [3, 0]]))
+    assert_reads(path, "logical", np.array([[False, False], [True, False]]))
+
+
 def test_files_that_matlab_wrote_equal_scipy():
     """SciPy ships files from many versions of MATLAB, in both byte orders."""
     checked = 0

@@ -1,8 +1,10 @@
+import h5py
 import netCDF4
 import numpy as np
 import pytest
 from array_checks import array_of, assert_reads, names_in, read
 
+import shmfeed
 from shmfeed.sources.contiguous import Contiguous
 
 FORMATS = ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA", "NETCDF4_CLASSIC", "NETCDF4"]
@@ -63,3 +65,96 @@ def test_groups_strings_and_variables_named_like_a_dimension_are_found(tmp_path)
     assert sorted(names_in(tmp_path / "a.nc")) == ["g/names", "m"]
     assert read(array_of(tmp_path / "a.nc", "g/names")).tolist() == ["é", "b"]
     assert read(array_of(tmp_path / "a.nc", "m")).tolist() == [5, 6]
+
+
+def write_vector(path, values, kind="NETCDF4", **attributes):
+    with netCDF4.Dataset(path, "w", format=kind) as file:
+        file.createDimension("n", len(values))
+        variable = file.createVariable("x", values.dtype, ("n",), fill_value=attributes.pop("_FillValue", None))
+        variable[:] = values
+        variable.setncatts(attributes)
+    return path
+
+
+@pytest.mark.parametrize("kind", ["NETCDF3_CLASSIC", "NETCDF4"])
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        {"valid_range": np.float32([185.16, 331.16])},
+        {"valid_range": np.float32([150, 350])},
+        {"valid_min": 185.16},
+        {"valid_min": 150.0, "valid_max": 350.0},
+    ],
+)
+def test_a_range_in_unpacked_units_does_not_blank_packed_values(tmp_path, kind, bounds):
+    packing = {"scale_factor": np.float32(0.01), "add_offset": np.float32(512.81), "missing_value": np.int16(32766)}
+    path = write_vector(tmp_path / "a.nc", np.int16([-26281, 32766, -21281]), kind, **packing, **bounds)
+    np.testing.assert_allclose(read(array_of(path)), [250, np.nan, 300], atol=0.001)
+
+
+def test_a_float_range_in_stored_units_applies(tmp_path):
+    path = write_vector(tmp_path / "a.nc", np.int16([0, 100, 102]), scale_factor=0.5, valid_range=[0.0, 100.0])
+    assert_reads(path, "x", np.array([0, 50, np.nan]))
+
+
+def test_large_integers_are_never_rounded(tmp_path):
+    exact = write_vector(tmp_path / "a.nc", np.int64([2**60, -1, 2**53]), _FillValue=-1)
+    assert_reads(exact, "x", np.array([2.0**60, np.nan, 2.0**53]))
+    assert_reads(write_vector(tmp_path / "b.nc", np.int64([2**53 + 1])), "x", np.int64([2**53 + 1]))
+    with pytest.raises(shmfeed.DataError, match=r"c\.nc\['x'\].*would round"):
+        read(array_of(write_vector(tmp_path / "c.nc", np.int64([2**53 + 1]), _FillValue=-1)))
+
+
+@pytest.mark.parametrize("kind", ["NETCDF3_CLASSIC", "NETCDF4"])
+@pytest.mark.parametrize("scale", ["0.5", [0.5, 2.0]])
+def test_a_scale_that_is_not_one_number_is_refused(tmp_path, kind, scale):
+    with pytest.raises(shmfeed.DataError, match=r"a\.nc\['x'\] has the scale_factor .* not one number"):
+        shmfeed.arrays(write_vector(tmp_path / "a.nc", np.int16([1, 2]), kind, scale_factor=scale))
+
+
+@pytest.mark.parametrize("dropped", [[], ["_Netcdf4Coordinates"], ["_Netcdf4Coordinates", "_Netcdf4Dimid"]])
+def test_a_variable_is_as_long_as_its_unlimited_dimension(tmp_path, dropped):
+    path = tmp_path / "a.nc"
+    with netCDF4.Dataset(path, "w") as file:
+        file.createDimension("time", None)
+        file.createDimension("other", None)
+        file.createVariable("time", "f8", ("time",))[:3] = [1, 2, 3]
+        file.createGroup("g").createVariable("longest", "i2", ("time",))[:4] = 1
+        file.createVariable("unrelated", "i2", ("other",))[:9] = 1
+        file.createVariable("counts", "i2", ("time",))[:1] = 5
+        file.createVariable("unwritten", "i2", ("time",), fill_value=-1)
+        file.createVariable("ragged", file.createVLType("i4", "list"), ("time",))[0] = np.int32([1, 2])
+    # Older versions of the library did not write these.
+    with h5py.File(path, "r+") as file:
+        for node in [*file.values(), file["g/longest"]]:
+            for name in set(dropped) & set(node.attrs):
+                del node.attrs[name]
+    assert_reads(path, "time", np.array([1, 2, 3, np.nan]))
+    assert_reads(path, "counts", np.int16([5, -32767, -32767, -32767]))
+    assert_reads(path, "unwritten", np.full(4, np.nan, "f4"))
+    assert_reads(path, "ragged", np.fromiter([np.int32([1, 2]), *[np.int32([])] * 3], object))
+    assert len(shmfeed.arrays(path, ("time", "g/longest"))) == 4
+
+
+def test_strings_are_decoded_as_their_variable_says(tmp_path):
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        file.createDimension("n", 1)
+        variable = file.createVariable("x", str, ("n",))
+        variable._Encoding = "latin-1"
+        variable[0] = "é"
+    assert read(array_of(tmp_path / "a.nc")).tolist() == ["é"]
+
+
+def test_packed_rows_of_variable_length_are_not_delivered_packed(tmp_path):
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        file.createDimension("n", 1)
+        file.createVariable("x", file.createVLType("i2", "list"), ("n",)).scale_factor = 0.5
+    with pytest.raises(shmfeed.DataError, match="packed rows of variable length"):
+        shmfeed.arrays(tmp_path / "a.nc")
+
+
+def test_the_records_of_a_streamed_file_are_counted_by_its_size(tmp_path):
+    path = write(tmp_path / "a.nc", "NETCDF3_CLASSIC", {"a": ("i1", {}), "b": ("i2", {})})
+    raw = path.read_bytes()
+    path.write_bytes(raw[:4] + b"\xff" * 4 + raw[8:])
+    assert_reads(path, "b", RAW.astype("i2"))
