@@ -3,14 +3,13 @@
 import os
 import socket
 import subprocess
-import sys
 from contextlib import suppress
 from typing import Any
 
 import humanfriendly
 import msgspec
 
-from shmfeed import runtime
+from shmfeed import interpreter, runtime
 from shmfeed.client import ranks
 from shmfeed.client.connection import Connection
 from shmfeed.client.feed import Feed
@@ -50,9 +49,7 @@ def configure(
 
 def command(settings: Settings) -> tuple[list[str], dict[str, str]]:
     """The server's arguments and environment. It finds modules wherever this process does."""
-    paths = os.pathsep.join(os.path.abspath(path) for path in sys.path if isinstance(path, str))
-    arguments = [sys.executable, "-P", "-m", "shmfeed.server", msgspec.json.encode(settings).decode()]
-    return arguments, {**os.environ, "PYTHONPATH": paths}
+    return interpreter.command("shmfeed.server", msgspec.json.encode(settings).decode()), interpreter.environment()
 
 
 def spawn(settings: Settings, *, owned: bool, **options: Any) -> tuple[subprocess.Popen[bytes], Connection]:
@@ -86,7 +83,10 @@ def spawn(settings: Settings, *, owned: bool, **options: Any) -> tuple[subproces
 def _stop(server: subprocess.Popen[bytes], connection: Connection) -> None:
     if connection.inherited:
         return
-    # The server must be gone first: it would otherwise reuse regions that held batches still point to.
+    # The arena is emptied around the batches that are still held: by a named server as it ends, which must so
+    # learn of them first, or else by the connection, once no worker reads it.
+    if connection.shared:
+        connection.close()
     server.terminate()
     with suppress(subprocess.TimeoutExpired):
         server.wait(EXIT_SECONDS)

@@ -32,21 +32,31 @@ class Folder:
         # Not XDG_RUNTIME_DIR: a daemon, a Slurm step and a login shell would each see another.
         chosen = path or os.environ.get("SHMFEED_RUNTIME_DIR") or f"/tmp/shmfeed-{os.geteuid()}"
         self.path = os.path.abspath(chosen)
+        self.descriptor = self._open()
+
+    def _open(self) -> int:
         remedy = "Set SHMFEED_RUNTIME_DIR to a folder of your own with mode 0700."
         try:
             os.makedirs(self.path, 0o700, exist_ok=True)
-            self.descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         except OSError as error:
             raise ServerError(f"Cannot use the runtime folder {self.path}: {error.strerror}. {remedy}") from None
-        status = os.fstat(self.descriptor)
+        status = os.fstat(descriptor)
         if status.st_uid != os.geteuid() or status.st_mode & 0o022:
-            self.close()
+            os.close(descriptor)
             raise ServerError(
                 f"The runtime folder {self.path} (user {status.st_uid}, mode {stat.S_IMODE(status.st_mode):04o}) "
                 f"could be written by another user. {remedy}"
             )
         if status.st_mode & 0o077:
-            os.fchmod(self.descriptor, 0o700)
+            os.fchmod(descriptor, 0o700)
+        return descriptor
+
+    def renew(self) -> None:
+        """Go by the path again, since a cleaner of temporary files may have removed the folder that is held."""
+        descriptor = self._open()
+        os.dup2(descriptor, self.descriptor, inheritable=False)
+        os.close(descriptor)
 
     def __truediv__(self, name: str) -> str:
         return f"/proc/self/fd/{self.descriptor}/{name}"
@@ -66,6 +76,7 @@ class Folder:
 
     def dial(self, name: str) -> socket.socket | None:
         """A connection to that server, or None if it is not running."""
+        self.renew()
         sock = socket.socket(socket.AF_UNIX)
         try:
             sock.connect(self / f"{check_name(name)}.sock")

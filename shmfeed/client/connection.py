@@ -55,7 +55,7 @@ class Connection:
         #: The thread that is receiving, and how many wait for it.
         self._receiver: int | None = None
         self._waiters = 0
-        self.closed = self.inherited = False
+        self.closed = self.inherited = self.shared = False
         self._ended: ShmfeedError | None = None
         self.leases: Leases | None = None
         _connections.add(self)
@@ -220,7 +220,7 @@ class Connection:
         )
 
     def close(self, *, keep_leases: bool = False) -> None:
-        """With `keep_leases`, the socket stays open until the last batch is dropped, so none is overwritten."""
+        """The socket stays open until the last batch is dropped, so that none is overwritten."""
         if self.closed or self.inherited:
             return
         self.closed = True
@@ -237,7 +237,7 @@ class Connection:
             self._context.destroy(0)
         self._folder.close()
         leases, self.leases = self.leases, None
-        if leases and keep_leases:
+        if leases:
             leases.close(lambda released: self.send(protocol.Release(released)), self.socket.close)
         else:
             self.socket.close()

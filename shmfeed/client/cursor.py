@@ -139,15 +139,15 @@ class Cursor:
             self.close()
             self._open()
         waited, leases = perf_counter() - began, connection.leases
-        connection.check()
-        assert leases is not None
         with connection.lock:
+            # Inside the lock, since closing empties the arena.
+            connection.check()
+            assert leases is not None
             released = leases.collect()
-            region = leases.take(parcel) if parcel.count else None
+            runs = leases.take(parcel) if parcel.count else []
             connection.send(protocol.Took(self._number, released + leases.collect(), waited))
         for _, report in parcel.skipped:
             self._report(report)
-        runs = layout.read(parcel.layout, region) if region is not None else []
         self._parcel, self._left = parcel, parcel.count
         self._batches = chain.from_iterable([self._checked(run, columns) for run, columns in runs])
 

@@ -1,24 +1,44 @@
-"""Hands out views of the arena, and notices when the last view of a region has died."""
+"""Makes a parcel's batches the receiver's own, and notices when the last view of a region has died.
+
+Each field is handed out in slabs: one batch's array, or those of several small batches. A slab is a view of a
+leased region or a copy, and keeping an array keeps only its slab.
+"""
 
 import os
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pickle import PickleBuffer
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from shmfeed.protocol import Parcel
-from shmfeed.ring import arena
-from shmfeed.ring.layout import AnyArray
-from shmfeed.ring.space import ALIGNMENT
+from shmfeed.ring import arena, layout
+from shmfeed.ring.layout import AnyArray, Field, Run
 
 # Below this, copying a region is cheaper than mapping it copy-on-write.
 MIN_MAPPED = 256 << 10
 # Each such mapping keeps a descriptor open.
 MAX_MAPPINGS = 64
+# Making a slab takes a few microseconds, which small batches share. Copies have no bound, so theirs are smaller.
+LEASED_SLAB = 256 << 10
+COPIED_SLAB = 32 << 10
+# Labels are often kept while their images are not. A small field this many times smaller than another is copied.
+MINOR_FIELD = 16
 
-# Those that are closed but still have views out.
-_lingering: set["Leases"] = set()
+# Those that are open, or still have views out.
+_active: set["Leases"] = set()
+
+
+@dataclass(slots=True)
+class Lease:
+    parcel: Parcel
+    memory: weakref.ref[PickleBuffer]
+    slabs: list[weakref.ref[AnyArray]]
 
 
 class Leases:
@@ -27,29 +47,38 @@ class Leases:
         self._descriptor, self._shared = descriptor, shared
         self._arena = arena.attach(descriptor, writable=not shared)
         weakref.finalize(self, os.close, descriptor)
-        self._out: dict[int, tuple[weakref.ref[AnyArray], int]] = {}
+        self._out: dict[int, Lease] = {}
         self._bytes = 0
         # Views die on any thread, at any moment, so all that happens then is an append.
         self._dead: deque[int] = deque()
-        self._copies: dict[int, AnyArray] = {}
-        self._after_close: Callable[[], None] | None = None
+        self._copies: dict[int, layout.Contents] = {}
+        self._after_close: Callable[[Parcel], None] | None = None
+        _active.add(self)
 
-    def take(self, parcel: Parcel) -> AnyArray:
-        """The parcel's bytes, as the receiver's own: on lease within its share, and a copy past it."""
+    def take(self, parcel: Parcel) -> layout.Contents:
+        """The parcel's batches, as the receiver's own: on lease within its share, and copies past it."""
         if (copy := self._copies.pop(parcel.region, None)) is not None:
             return copy
         unfit = self._shared and (parcel.size < MIN_MAPPED or len(self._out) >= MAX_MAPPINGS)
         if parcel.reserved or unfit or self._bytes + parcel.size > parcel.share:
             return self._copy(parcel)
         if self._shared:
-            memory = arena.copy_on_write(self._descriptor, parcel.offset, parcel.size)
+            region = arena.copy_on_write(self._descriptor, parcel.offset, parcel.size)
         else:
-            memory = self._arena[parcel.offset : parcel.offset + parcel.size]
-        # A fresh array for each lease: NumPy would make views of a slice refer to the whole, and not to the slice.
-        region, number = np.frombuffer(memory, np.uint8), parcel.region
-        self._out[number] = weakref.ref(region, lambda _: self._died(number)), parcel.size
+            region = self._arena[parcel.offset : parcel.offset + parcel.size]
+        # NumPy makes a view refer to the last array under it. On a buffer that is no array, that is the slab.
+        memory = PickleBuffer(region)
+        lease = self._out[parcel.region] = Lease(parcel, weakref.ref(memory, lambda _: self._died(parcel)), [])
         self._bytes += parcel.size
-        return region
+
+        def lend(run: Run, field: Field) -> list[AnyArray]:
+            if field.nbytes <= COPIED_SLAB and field.nbytes * MINOR_FIELD <= run.largest_field:
+                return _copied_slabs(region, run, field)
+            slabs = layout.slabs(memory, field, run.count, LEASED_SLAB)
+            lease.slabs += map(weakref.ref, slabs)
+            return slabs
+
+        return layout.read(parcel.layout, region, lend)
 
     def evacuate(self, parcel: Parcel) -> None:
         """Copy a parcel before its turn, to free its region."""
@@ -59,36 +88,86 @@ class Leases:
     def forget(self, parcel: Parcel) -> None:
         self._copies.pop(parcel.region, None)
 
-    def _copy(self, parcel: Parcel) -> AnyArray:
-        spacious = np.empty(parcel.size + ALIGNMENT, np.uint8)
-        copy = spacious[-spacious.ctypes.data % ALIGNMENT :][: parcel.size]
-        copy[:] = np.frombuffer(self._arena, np.uint8, parcel.size, parcel.offset)
+    def _copy(self, parcel: Parcel) -> layout.Contents:
+        region = self._arena[parcel.offset : parcel.offset + parcel.size]
+        contents = layout.read(parcel.layout, region, partial(_copied_slabs, region))
         self._dead.append(parcel.region)
-        return copy
+        return contents
 
-    def _died(self, region: int) -> None:
-        self._dead.append(region)
+    def _died(self, parcel: Parcel) -> None:
+        self._dead.append(parcel.region)
         if self._after_close:
-            self._after_close()
+            self._after_close(parcel)
 
     def collect(self) -> list[int]:
         """The regions that have come free since the last call."""
         regions = []
         while self._dead:
             regions.append(self._dead.popleft())
-            self._bytes -= self._out.pop(regions[-1], (None, 0))[1]
+            if lease := self._out.pop(regions[-1], None):
+                self._bytes -= lease.parcel.size
         return regions
 
+    def held(self) -> list[AnyArray]:
+        """The leased slabs that are alive."""
+        slabs = (reference() for lease in list(self._out.values()) for reference in lease.slabs)
+        return [slab for slab in slabs if slab is not None and slab.size]
+
     def close(self, release: Callable[[list[int]], None], finish: Callable[[], None]) -> None:
-        """From now on, report regions as their views die, and call `finish` after the last."""
+        """From now on, report regions as their views die, and call `finish` after the last.
 
-        def report() -> None:
-            release(self.collect())
-            if not self._out:
-                self._after_close = None
-                _lingering.discard(self)
-                finish()
+        A view keeps the whole arena in existence. A private one, whose server is gone by now, is emptied around it.
+        """
+        reporting = threading.RLock()
 
-        _lingering.add(self)
+        def report(dead: Parcel | None = None) -> None:
+            with reporting:
+                release(self.collect())
+                if not self._out and self._after_close:
+                    self._after_close = None
+                    _active.discard(self)
+                    finish()
+                elif dead and not self._shared:
+                    arena.free(self._arena, dead.offset, dead.offset + dead.size)
+
+        self._copies.clear()
         self._after_close = report
         report()
+        if self._out and not self._shared:
+            start = np.frombuffer(self._arena, np.uint8).ctypes.data
+            addresses = map(byte_bounds, self.held())
+            arena.free_all_but(self._arena, [(low - start, high - start) for low, high in addresses])
+
+    def disown(self) -> None:
+        """In a forked child, whose views are no longer of the arena."""
+        self._after_close = None
+        self._out.clear()
+
+
+def _copied_slabs(region: memoryview, run: Run, field: Field) -> list[AnyArray]:
+    return layout.copied_slabs(region, field, run.count, COPIED_SLAB)
+
+
+# A fork would leave the batches shared: the child's would change once the parent wrote to them or let them go.
+# So they are copied before it, and the child puts the copies at the same addresses.
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    # Held meanwhile, so that no other thread can unmap one.
+    _forking.slabs = [slab for leases in list(_active) for slab in leases.held()]
+    _forking.pages = arena.read_pages(map(byte_bounds, _forking.slabs))
+
+
+def _after_fork() -> None:
+    _forking.slabs = _forking.pages = ()
+
+
+def _in_child() -> None:
+    arena.replace_pages(_forking.pages)
+    while _active:
+        _active.pop().disown()
+    _after_fork()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

@@ -23,7 +23,7 @@ Outs = Sequence[AnyArray | None]
 
 
 def held_batches(arena: AnyArray, held: Held) -> list[Batch]:
-    runs = layout.read(held.layout, arena[held.offset : held.offset + held.size])
+    runs = layout.read(held.layout, arena[held.offset : held.offset + held.size].data)
     return [Batch(run.structure, list(leaves)) for run, columns in runs for leaves in zip(*columns, strict=True)]
 
 
@@ -195,6 +195,7 @@ class Pieces:
     def __init__(self, seed: int, shuffle: bool, pad: Any) -> None:
         self.arena: AnyArray = np.empty(0, np.uint8)
         self._mixer, self._shuffle, self._pad = Mixer(seed, shuffle), shuffle, pad
+        # Text is decoded out of the arena, so an entry is good for one result only, wherever the next one lies.
         self._opened: dict[int, tuple[Held, list[Batch]]] = {}
 
     def piece(self, task: Task, block: int, item: int) -> Batch:

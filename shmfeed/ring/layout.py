@@ -6,10 +6,10 @@ its fields is one strided array, and a reader takes thousands of small batches a
 
 import ast
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
 from importlib import import_module
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any, TypeAlias
 
 import msgspec
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from shmfeed import nest
 from shmfeed.errors import ServerError
-from shmfeed.ring.space import aligned
+from shmfeed.ring.space import ALIGNMENT, aligned
 
 AnyArray: TypeAlias = NDArray[Any]
 Spec: TypeAlias = tuple[tuple[int, ...], np.dtype[Any]]
@@ -33,13 +33,27 @@ class Field(msgspec.Struct, array_like=True, gc=False):
     #: The bytes from one batch's field to the next's. For objects, their encoded size.
     step: int
 
+    @property
+    def nbytes(self) -> int:
+        """Of one batch."""
+        return self.step if self.dtype == OBJECTS else math.prod(self.shape) * _dtype(self.dtype).itemsize
 
-class Run(msgspec.Struct, array_like=True):
+
+class Run(msgspec.Struct, array_like=True, dict=True):
     count: int
     structure: Any
     #: Empty for batches that failed whole and were skipped.
     fields: list[Field]
 
+    @cached_property
+    def largest_field(self) -> int:
+        return max(field.nbytes for field in self.fields)
+
+
+#: Each run of a region, with its batches' arrays for each field.
+Contents: TypeAlias = list[tuple[Run, list[Iterable[AnyArray]]]]
+#: Gives a field of a run as slabs: arrays whose first axis goes through consecutive batches.
+Slabs: TypeAlias = Callable[[Run, Field], list[AnyArray]]
 
 _decode = msgspec.msgpack.Decoder(list[Run]).decode
 
@@ -67,10 +81,31 @@ def _strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
 
 
-def _view(buffer: Any, field: Field, count: int) -> AnyArray:
+def _view(buffer: Any, field: Field, count: int, first: int = 0) -> AnyArray:
     dtype = _dtype(field.dtype)
     strides = (field.step, *_strides(field.shape, dtype.itemsize))
-    return np.ndarray((count, *field.shape), dtype, buffer, field.offset, strides)
+    return np.ndarray((count, *field.shape), dtype, buffer, field.offset + first * field.step, strides)
+
+
+def slabs(region: Any, field: Field, count: int, size: int) -> list[AnyArray]:
+    """Views of a field, each of one batch, or of as many as lie within `size` bytes."""
+    each = max(size // max(field.step, 1), 1)
+    return [_view(region, field, min(each, count - first), first) for first in range(0, count, each)]
+
+
+def copied_slabs(region: Any, field: Field, count: int, size: int) -> list[AnyArray]:
+    """The same as copies, in which each batch is still aligned."""
+    step, copies = aligned(field.nbytes), []
+    stored, each = _view(region, field, count), max(size // max(step, 1), 1)
+    for first in range(0, count, each):
+        values = stored[first : first + each]
+        memory = np.empty(len(values) * step + ALIGNMENT, np.uint8)
+        copy = np.ndarray(
+            values.shape, values.dtype, memory, -memory.ctypes.data % ALIGNMENT, (step, *values.strides[1:])
+        )
+        copy[...] = values
+        copies.append(copy)
+    return copies
 
 
 def size_of(specs: Iterable[Spec]) -> int:
@@ -157,26 +192,28 @@ class Writer:
         return msgspec.msgpack.encode(self.runs)
 
 
-def read(layout: bytes | msgspec.Raw, region: AnyArray) -> list[tuple[Run, list[Any]]]:
-    """Each run, with a sequence of its batches' arrays for each field. All are views that keep `region` alive."""
+def read(layout: bytes | msgspec.Raw, region: memoryview, slabs_of: Slabs | None = None) -> Contents:
+    """A region's batches. Their arrays are views of it, unless `slabs_of` gives others."""
     try:
         runs = _decode(layout)
         for run in runs:
             if not 0 < run.count <= 1 << 20 or (run.fields and len(nest.paths(run.structure)) != len(run.fields)):
                 raise ValueError("a run does not match its structure")
-        return [(run, [_column(region, field, run.count) for field in run.fields]) for run in runs]
+        return [(run, [_column(region, run, field, slabs_of) for field in run.fields]) for run in runs]
     except (msgspec.DecodeError, ValueError, TypeError, SyntaxError, OverflowError, RecursionError) as error:
         raise ServerError(f"The server described a batch wrongly ({error}). Restart it.") from None
 
 
-def _column(region: AnyArray, field: Field, count: int) -> Any:
-    if min(field.offset, field.step) < 0 or field.offset + field.step * (count - 1) > len(region):
+def _column(region: memoryview, run: Run, field: Field, slabs_of: Slabs | None) -> Iterable[AnyArray]:
+    if min(field.offset, field.step) < 0 or field.offset + field.step * (run.count - 1) > len(region):
         raise ValueError("a field lies outside its region")
     if field.dtype == OBJECTS:
-        values = msgspec.msgpack.decode(region[field.offset : field.offset + field.step].data)
+        values = msgspec.msgpack.decode(region[field.offset : field.offset + field.step])
         return [np.fromiter(values, object).reshape(field.shape)]
-    view = _view(region, field, count)
-    return view if field.shape else [view[index, ...] for index in range(count)]
+    parts = slabs_of(run, field) if slabs_of else [_view(region, field, run.count)]
+    if not field.shape:
+        return [slab[index, ...] for slab in parts for index in range(len(slab))]
+    return parts[0] if len(parts) == 1 else chain.from_iterable(parts)
 
 
 def batches(run: Run, columns: list[Any]) -> Iterator[Any]:

@@ -1,14 +1,16 @@
 """How a server is configured, and what it says to its templates and workers apart from tasks."""
 
-import sys
+import mmap
 
 import msgspec
 
+from shmfeed import interpreter
 from shmfeed.pipeline.work import Done, Grant, Need, Plan, Task
 from shmfeed.protocol import Failure, Message
 
 # Each worker has this much of the black box, a memfd that outlives it: its spot, and then any stack dump.
-BOX_SIZE = 16384
+# It is mapped, so it starts on a page.
+BOX_SIZE = max(16384, mmap.ALLOCATIONGRANULARITY)
 DUMP_OFFSET = 64
 
 
@@ -39,7 +41,7 @@ class Boot(msgspec.Struct, frozen=True):
     shelved: tuple[int, list[str]] | None = None
 
     def command(self) -> list[str]:
-        return [sys.executable, "-P", "-m", "shmfeed.server.template", msgspec.json.encode(self).decode()]
+        return interpreter.command("shmfeed.server.template", msgspec.json.encode(self).decode())
 
     def descriptors(self) -> list[int]:
         return [each for each in (self.pipeline, self.channel, self.tether, self.box) if isinstance(each, int)]

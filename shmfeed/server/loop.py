@@ -1,6 +1,5 @@
 """The server's event loop: turns sockets into the scheduler's events, and its commands into messages."""
 
-import fcntl
 import os
 import signal
 import socket
@@ -13,7 +12,7 @@ from typing import Any
 import msgspec
 
 from shmfeed import protocol, runtime
-from shmfeed.errors import ServerError, ShmfeedError, UsageError
+from shmfeed.errors import ServerError, ShmfeedError
 from shmfeed.pipeline.work import Plan
 from shmfeed.protocol import Failure, Notice, Raw, Stats, Welcome, encode
 from shmfeed.ring import arena
@@ -21,6 +20,7 @@ from shmfeed.server import budget
 from shmfeed.server.control import Settings
 from shmfeed.server.crew import Crew
 from shmfeed.server.dispatcher import Send
+from shmfeed.server.door import Door
 from shmfeed.server.link import Link, Poller
 from shmfeed.server.scheduler import Client, Scheduler
 
@@ -74,7 +74,9 @@ class Server:
 
     def _set_up(self, cleanup: ExitStack) -> None:
         self.folder = cleanup.enter_context(runtime.Folder(self.settings.folder))
-        self.listener = self._claim(self.settings.name, cleanup) if self.settings.name else None
+        self.door = (
+            cleanup.enter_context(Door(self.folder, name, self.poller)) if (name := self.settings.name) else None
+        )
         # The handlers only wake the loop.
         signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
@@ -84,37 +86,23 @@ class Server:
         if self.owner:
             self.poller.add(self.owner.fileno(), lambda _: setattr(self, "stopping", True))
         self.crew = Crew(self.poller, self.settings, budget.usable_cores(), self._planned)
+        cleanup.callback(self._empty_arena)
         cleanup.callback(self.crew.dismiss)
         cleanup.callback(self._remove_addresses)
         import zmq  # Only now, so that the template starts up meanwhile.
 
         self.zmq, self.context = zmq, zmq.Context()
 
+    def _empty_arena(self) -> None:
+        """A client that keeps one batch keeps the arena in existence, so all that no client holds is given back."""
+        if self.scheduler and self.scheduler.commons.shared:
+            for peer in list(self.peers):
+                peer.link.drain()
+            arena.free_all_but(arena.attach(self.arena), self.scheduler.held_regions())
+
     def _remove_addresses(self) -> None:
         for peer in self.peers:
             self.folder.remove(peer.address)
-
-    def _claim(self, name: str, cleanup: ExitStack) -> socket.socket:
-        """The lock shows who owns a name, since a socket file outlives a crash."""
-        while True:
-            lock = os.open(self.folder / f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o600)
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UsageError(
-                    f"The name {name!r} is in use by a running server. Choose another, or run: shmfeed stop {name}"
-                ) from None
-            # A server that was just leaving may have unlinked the file that we locked.
-            if os.fstat(lock).st_nlink:
-                break
-            os.close(lock)
-        cleanup.callback(self.folder.remove, f"{name}.lock")
-        cleanup.callback(self.folder.remove, f"{name}.sock")
-        self.folder.remove(f"{name}.sock")
-        listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        listener.bind(self.folder / f"{name}.sock")
-        listener.listen(MAX_CLIENTS)
-        return listener
 
     def _signalled(self, numbers: bytes) -> None:
         self.stopping |= any(number != signal.SIGCHLD for number in numbers)
@@ -132,8 +120,8 @@ class Server:
         if self.owner:
             self.poller.remove(self.owner.fileno())
             self._admit(self.owner)
-        if self.listener:
-            self.poller.add(self.listener.fileno(), self._accept)
+        if self.door:
+            self.door.open(self._admit)
         if address := os.environ.get("NOTIFY_SOCKET") if not self.settings.owned else None:
             with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd, suppress(OSError):
                 systemd.sendto(b"READY=1", address.replace("@", "\0", address.startswith("@")))
@@ -142,11 +130,13 @@ class Server:
         scheduler = self.scheduler
         # With nothing under way there is no timer, so an idle server uses no CPU.
         timed = (scheduler and scheduler.dispatcher.busy) or self.crew.busy or any(not p.notices for p in self.peers)
-        self.poller.poll(TICK_SECONDS if timed else None)
+        self.poller.poll(TICK_SECONDS if timed or (self.door and self.door.due) else None)
         self.now = now = time.monotonic()
         if now > self._checked + TICK_SECONDS / 2:
             self._checked = now
             self.crew.check(now)
+            if self.door and self.door.due and now > self.door.due and self.serving:
+                self._look_at(self.door)
             for peer in [p for p in self.peers if not p.notices and now > p.since + HANDSHAKE_SECONDS]:
                 self._drop(peer) if peer is not self.peers[0] or not self.settings.owned else None
         if scheduler is None:
@@ -166,10 +156,13 @@ class Server:
             if all([self._notify(self.by_client[c], notice) for c, notice in notices if c in self.by_client]):  # noqa: C419
                 break
 
-    def _accept(self, _: int) -> None:
-        assert self.listener is not None
-        with suppress(BlockingIOError, ConnectionError):
-            self._admit(self.listener.accept()[0])
+    def _look_at(self, door: Door) -> None:
+        """If its name is lost, the clients that the server has may finish. Then it ends."""
+        try:
+            door.look()
+        except ShmfeedError as error:
+            if not self.peers:
+                raise ServerError(f"The server's socket was removed, and it cannot listen again. {error}") from None
 
     def _admit(self, sock: socket.socket) -> None:
         assert self.scheduler is not None

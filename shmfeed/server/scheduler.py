@@ -1,8 +1,8 @@
 """The scheduler: events in, commands out, and no I/O. It alone owns regions, so no lock crosses processes.
 
-Each stream plans a few entries ahead, and each entry wants one job. Streams that want the same job share it.
-The Dispatcher gives jobs their workers, and the Placer their regions; this class admits clients, and sends
-them what is done.
+Each stream plans a few entries ahead, and each entry wants one job. Streams that want the same block share it, and on
+a named server the same batch. The Dispatcher gives jobs their workers, and the Placer their regions; this class
+admits clients, and sends them what is done.
 
 A region goes to a client as a parcel, and stays pinned until the client releases it, closes its stream without
 having taken it, or dies.
@@ -294,6 +294,11 @@ class Scheduler:
             )
             for client in self.clients
         ]
+
+    def held_regions(self) -> list[tuple[int, int]]:
+        """Where each region that a client may be reading starts and ends."""
+        jobs = (job for client in self.clients for job in client.held.values())
+        return [(job.offset, job.offset + job.extent) for job in jobs if job.offset is not None]
 
     def batches_ready(self) -> int:
         return sum(sent.parcel.count for client in self.clients for queue in client.sent.values() for sent in queue)

@@ -162,7 +162,9 @@ class Stream:
         return entry
 
     def want(self, cut: Cut) -> Job:
-        return self.commons.batches.want((cut.epoch, cut.start, cut.size, cut.stride), cut)
+        # A private server's client writes straight into a batch's region, so no result may be handed out twice.
+        key = (cut.epoch, cut.start, cut.size, cut.stride) if self.commons.shared else object()
+        return self.commons.batches.want(key, cut)
 
     def _attach(self, entry: Entry, timeline: Timeline) -> None:
         """Give the entry its phases and blocks, and shorten it to the batches that those cover."""
