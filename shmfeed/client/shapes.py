@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmfeed import nest
+from shmfeed import casting, nest
 from shmfeed.errors import ShmfeedError, UserCodeError
 from shmfeed.protocol import Info
 
@@ -36,8 +36,10 @@ def infer(batches: Iterator[Any], info: Info) -> tuple[nest.Structure, dict[str,
     deadline = None
     # A generator's first two batches can be read again for nothing, but not more.
     for seen, batch in enumerate(_until_error(batches), 1):
-        structure, leaves = nest.flatten(batch)
-        for path, leaf in zip(nest.paths(structure), leaves, strict=True):
+        own_structure, leaves = nest.flatten(batch)
+        # The fields are in the first batch's order, and a later dict may list its keys in another.
+        structure = structure if fields else own_structure
+        for path, leaf in zip(nest.paths(own_structure), leaves, strict=True):
             loose = {0, *info.padded.get(path, ())}
             before = fields.get(path, Field(leaf.shape, leaf.dtype))
             sizes = enumerate(zip(before.shape, leaf.shape, strict=False))
@@ -50,13 +52,23 @@ def infer(batches: Iterator[Any], info: Info) -> tuple[nest.Structure, dict[str,
     return structure, fields
 
 
+def _keeps_its_values(leaf: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> bool:
+    if leaf.dtype == dtype or not leaf.size:
+        return True
+    if leaf.dtype.kind in "OSU" or dtype.kind in "OSU":
+        return leaf.dtype.kind in "OSU" and dtype.kind in "OSU"
+    if leaf.dtype.kind in "iu" and dtype.kind in "iufc":
+        return casting.first_altered(leaf, dtype) is None
+    return bool(np.can_cast(leaf.dtype, dtype))
+
+
 def check(batch: Any, fields: dict[str, Field], remedy: str) -> None:
     """Raise our own error where TensorFlow would raise an obscure one, or cast silently."""
     structure, leaves = nest.flatten(batch)
     for path, leaf in zip(nest.paths(structure), leaves, strict=True):
         shape, dtype = fields[path]
         fits = len(shape) == leaf.ndim and all(size in (None, got) for size, got in zip(shape, leaf.shape, strict=True))
-        if not fits or not (leaf.dtype == dtype or dtype.kind in "OSU" or np.can_cast(leaf.dtype, dtype)):
+        if not fits or not _keeps_its_values(leaf, dtype):
             raise UserCodeError(
                 f"Field {path or 'x'} of a batch is {leaf.shape} {leaf.dtype}, but TensorFlow was told "
                 f"{shape} {dtype}, from the first batches. {remedy}"

@@ -30,7 +30,7 @@ def _arguments(value: Any) -> tuple[Any, ...]:
 def _private(value: Any) -> Any:
     """A sample that a map may write to. It may be a view of what the user's object holds for later epochs."""
     if isinstance(value, np.ndarray):
-        return value.copy()
+        return copy.deepcopy(value) if value.dtype.hasobject else value.copy()
     if isinstance(value, str | int | float):
         return value
     if type(value) in (tuple, list):
@@ -42,6 +42,8 @@ def _private(value: Any) -> Any:
         fields = own if isinstance(own, dict | UserDict) else vars(own)
         fields.update({key: _private(child) for key, child in fields.items()})
         return own
+    if isinstance(value, bytearray | set) or type(value).__module__.startswith(("PIL.", "pandas", "scipy.sparse")):
+        return value.copy() if hasattr(value, "copy") else value
     return value.clone() if type(value).__name__ == "Tensor" and hasattr(value, "clone") else value
 
 
@@ -140,6 +142,7 @@ class Batcher:
         try:
             return collate.to_batch(self.load(items, epoch, position, row), self.pipeline.pad)
         except (Unlocated, Unusable) as error:
+            items.require_present(row)
             self.fail(Unlocated(error).at("Loading", items.describe(row)))
             return None
 
@@ -197,7 +200,8 @@ class RowBatcher(Batcher):
 
         def field(index: int, place: int) -> Any:
             if (out := outs[index]) is not None:
-                return out[place]
+                # A column of objects gives the very ones that it holds.
+                return _private(out[place]) if out.dtype.hasobject and self.pipeline.map_sample else out[place]
             if isinstance(row := rows[index][place], int):
                 value = self.load(self._items[index], epoch, start + place, row)
                 return _private(value) if self.pipeline.map_sample else value

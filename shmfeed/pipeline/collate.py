@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64
 
-from shmfeed import nest
+from shmfeed import casting, nest
 from shmfeed.sources.array import AnyArray
 
 MAX_FIELDS = 4096
 _NUMBERS = (int, float, complex, np.number, np.bool_)
+# float64 holds every whole number up to this size.
+_EXACT_FLOAT = 2.0**53
 
 
 class Unusable(Exception):
@@ -115,20 +117,24 @@ def _named(structure: nest.Structure, index: int, function: Any, *arguments: Any
 
 
 def _to_array(value: Any, pad: Any) -> AnyArray:
-    if isinstance(value, bytes):
-        # NumPy's own type for bytes would drop trailing zeros.
+    if isinstance(value, bytes) or (isinstance(value, str) and value.endswith("\0")):
+        # NumPy's own types would drop trailing zeros.
         return np.array(value, object)
     if isinstance(value, list):
-        kinds = set(map(type, value))
-        if kinds <= {int, float, bool} or kinds == {str}:
-            return _to_array(np.array(value), pad)
-        return stack([_to_array(child, pad) for child in value], pad)
+        return _list_to_array(value, pad)
+    if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:
+        raise Unusable(f"holds a whole number of {value.bit_length()} bits, which no array can. Return it as text")
+    if hasattr(value, "filled") and np.ma.is_masked(value):
+        raise Unusable("is a masked array, whose mask cannot be shared. Return its filled(VALUE)")
     try:
         if hasattr(value, "toarray"):
             value = value.toarray()
         array: AnyArray = np.asarray(value.detach() if hasattr(value, "detach") else value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise Unusable(f"is a {type(value).__name__} that NumPy cannot take ({error}). Return an array") from None
+    if hasattr(value, "iloc") and _may_be_rounded(array):
+        # pandas makes floats of whole numbers that stand beside floats or missing values.
+        array = value.astype(object).to_numpy(na_value=np.nan)
     if array.dtype.kind == "T":
         array = array.astype(object)
     if not array.dtype.hasobject:
@@ -141,22 +147,62 @@ def _to_array(value: Any, pad: Any) -> AnyArray:
     return _to_array(list(array), pad)
 
 
+def _list_to_array(values: list[Any], pad: Any) -> AnyArray:
+    kinds = set(map(type, values))
+    if kinds == {str} and not any(text.endswith("\0") for text in values):
+        return np.array(values)
+    if kinds <= {int, float, bool}:
+        array = np.array(values)
+        if array.dtype != object and not (int in kinds and _may_be_rounded(array)):
+            return array
+    return stack([_to_array(child, pad) for child in values], pad)
+
+
+def _may_be_rounded(array: AnyArray) -> bool:
+    return array.dtype == np.float64 and bool((np.abs(array) >= _EXACT_FLOAT).any())
+
+
+def _common_type(parts: Sequence[AnyArray]) -> np.dtype[Any]:
+    """A type in which every part keeps its values."""
+    # An empty list has no type of its own.
+    dtypes = {part.dtype for part in parts if part.size} or {parts[0].dtype}
+    if len(dtypes) == 1:
+        return dtypes.pop()
+    if len({dtype.kind in "OSU" for dtype in dtypes}) > 1:
+        raise Unusable("is text in one sample and numbers in another. Give it one type")
+    listed = " and ".join(sorted(map(str, dtypes)))
+    try:
+        choices = [np.result_type(*dtypes)]
+    except TypeError:
+        raise Unusable(f"has the types {listed} in different samples. Give it one type") from None
+    if choices[0].kind == "f" and all(dtype.kind in "biu" for dtype in dtypes):
+        # NumPy would join int64 and uint64 as float64.
+        choices = [np.dtype(np.int64), np.dtype(np.uint64)]
+    for dtype in choices:
+        altered = [number for part in parts if (number := casting.first_altered(part, dtype)) is not None]
+        if not altered:
+            return dtype
+    raise Unusable(
+        f"mixes {listed}, and {altered[0]} would change as {dtype}. Give it one type, or return such numbers as a "
+        "field of their own"
+    )
+
+
 def stack(rows: Sequence[AnyArray], pad: Any) -> AnyArray:
     return concatenate([row[None] for row in rows], pad)
 
 
 def concatenate(parts: Sequence[AnyArray], pad: Any) -> AnyArray:
-    # An empty list has no type of its own.
-    dtypes = {part.dtype for part in parts if part.size} or {parts[0].dtype}
-    if len({dtype.kind in "OSU" for dtype in dtypes}) > 1:
-        raise Unusable("is text in one sample and numbers in another. Give it one type")
-    dtype, shapes = np.result_type(*dtypes), {part.shape[1:] for part in parts}
+    dtype, shapes = _common_type(parts), {part.shape[1:] for part in parts}
     if len(shapes) == 1:
         return np.concatenate(parts, dtype=dtype, casting="unsafe")
     one, other = sorted(shapes, key=lambda shape: (len(shape), shape))[:: len(shapes) - 1]
     if pad is None or len(one) != len(other):
         remedy = "Set pad=VALUE to pad them" if len(one) == len(other) else "Give them the same number of axes"
         raise Unusable(f"is ragged: samples have the shapes {one} and {other}. {remedy}, or resize them")
+    if dtype.kind in "SU" and isinstance(pad, str | bytes):
+        # Or a pad that is longer than every word would be cut short.
+        dtype = np.result_type(dtype, np.array(pad))
     out = np.full((sum(map(len, parts)), *map(max, zip(*shapes, strict=True))), _filler(pad, dtype), dtype)
     start = 0
     for part in parts:

@@ -22,23 +22,18 @@ class Unlocated(Exception):
 
 class Guard:
     def __init__(self, seed: int, roots: Iterable[object]) -> None:
-        self.seed, self._roots = seed, list(roots)
-        self._seeder = Seeder(self._roots)
+        self.seed, self.seeder = seed, Seeder(roots)
         #: Where the current spot is written. A worker points it at memory that the server can read.
         self.marker: Any = bytearray(SPOT.size)
         self.poison: dict[Spot, str] = {}
         self.disk_seconds = self.decode_seconds = self.user_seconds = 0.0
-
-    def find_generators(self) -> None:
-        """Look again, after user code has run and may have made some."""
-        self._seeder = Seeder(self._roots)
 
     def call(self, spot: Spot, epoch: int, position: int, function: Callable[..., Any], *arguments: Any) -> Any:
         if self.poison and spot in self.poison:
             raise Unlocated(self.poison[spot])
         SPOT.pack_into(self.marker, 0, *spot)
         began = perf_counter()
-        self._seeder.seed(derive(self.seed, spot[0], epoch, position, spot[1] if spot[0] == Stage.GENERATE else 0))
+        self.seeder.seed(derive(self.seed, spot[0], epoch, position, spot[1] if spot[0] == Stage.GENERATE else 0))
         try:
             return function(*arguments)
         except BaseException as error:

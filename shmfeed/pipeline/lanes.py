@@ -7,8 +7,9 @@ from typing import Any
 from shmfeed.errors import UserCodeError
 from shmfeed.pipeline import collate
 from shmfeed.pipeline.collate import Batch, Unusable
+from shmfeed.pipeline.endless import never_ends
 from shmfeed.pipeline.guard import Guard, Unlocated
-from shmfeed.pipeline.work import Pull, Stage
+from shmfeed.pipeline.work import OPEN_SHARDS, Pull, Stage
 from shmfeed.sources.user import Generated
 
 _END = object()
@@ -67,6 +68,10 @@ class Lanes:
                 if lane.pending is None:
                     self._lanes.pop((pull.run, pull.epoch, pull.lane), None)
         return lane.pending
+
+    def keeps_others_waiting(self, lane: Lane) -> bool:
+        """Whether it would hold its place for ever, among more shards than are open at a time."""
+        return len(self._source.shards or ()) > OPEN_SHARDS and never_ends(lane.iterator)
 
     def _call(self, pull: Pull) -> Iterator[Any]:
         function, shards = self._source.function, self._source.shards

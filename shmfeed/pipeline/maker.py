@@ -81,7 +81,7 @@ class Maker:
                     f"The length of {items.label} changed from {len(items)} to {user.length_of(items.owner)} before "
                     f"epoch {until}. Keep it the same in every epoch, or use shmfeed.generator."
                 )
-        self.guard.find_generators()
+        self.guard.seeder.search()
 
     def order(self, epoch: int) -> AnyArray:
         assert self.pipeline.order is not None and isinstance(self.batcher.fetcher, Direct)
@@ -236,7 +236,11 @@ class Maker:
                 return
             count = self._rows(batch, self.pipeline.source.describe(pull.lane, lane.position))
             if not self._write(batch):
+                # Until its next turn, another shard may fill a buffer that both use.
+                lane.pending = batch.copy()
                 return
+            if not lane.position:
+                extra["endless"] = self._lanes.keeps_others_waiting(lane)
             rows.append(count)
             lane.empty = 0 if count else lane.empty + 1
             if lane.empty == MAX_EMPTY:

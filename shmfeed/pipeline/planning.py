@@ -70,7 +70,7 @@ def last_digests(maker: Maker, which: int, rows: tuple[int, ...]) -> tuple[int, 
     for row in rows:
         try:
             # A call may make a generator that the next needs seeded.
-            maker.guard.find_generators()
+            maker.guard.seeder.search()
             digests.append(collate.to_arrays(maker.batcher.load(items, 0, 0, row), maker.pipeline.pad).digest())
         except (Unlocated, Unusable):
             return 0, 0

@@ -1,23 +1,21 @@
 """Seeds every generator that user code might draw from, so that forked workers do not repeat each other."""
 
-import gc
+import ctypes
+import os
 import random
 import sys
-import sysconfig
-from collections.abc import Callable, Iterable
-from types import FunctionType, ModuleType
-from typing import Any
+from collections.abc import Hashable, Iterable
 
 import numpy as np
-from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
+from xxhash import xxh3_64_intdigest
 
-# The search for generators stays out of data: large containers, and whatever lies past this many objects.
-MAX_CONTAINER = 2000
-MAX_OBJECTS = 200_000
-_LIBRARIES = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, "<frozen")
+from shmfeed.pipeline.held_generators import HeldGenerator, find_generators
 
 _key: int | None = None
 _rng: np.random.Generator | None = None
+_seed_c_library = ctypes.PyDLL(None).srand
+# The process in which TensorFlow's seed was last replaced.
+_tensorflow_pid = 0
 
 
 def rng() -> np.random.Generator:
@@ -32,81 +30,58 @@ def rng() -> np.random.Generator:
 
 
 class Seeder:
+    """Generators that were in the same state when they were found are twins, and get the same seeds.
+
+    People seed two alike, one for images and one for masks, so that both are changed in the same way.
+    """
+
     def __init__(self, roots: Iterable[object]) -> None:
-        self._setters = [setter for found in _reachable(roots) if (setter := _setter(found))]
+        self._roots = list(roots)
+        #: By a generator's id: its state when it was first found, and the generator, so that the id stays its own.
+        self._first_states: dict[int, tuple[Hashable, object]] = {}
+        self.search()
+
+    def search(self) -> None:
+        """Look for generators, and again after user code has run and may have made some."""
+        known, self._first_states = self._first_states, {}
+        numbers: dict[Hashable, int] = {}
+        self._numbered: list[tuple[int, HeldGenerator]] = []
+        for number, held in enumerate(find_generators(self._roots)):
+            state = known[id(held.generator)][0] if id(held.generator) in known else held.state()
+            self._first_states[id(held.generator)] = state, held.generator
+            self._numbered.append((numbers.setdefault(state, number), held))
 
     def seed(self, key: int) -> None:
-        global _key, _rng
-        _key, _rng = key, None
-        random.seed(key)
-        np.random.seed(key & 0xFFFFFFFF)
-        if (torch := sys.modules.get("torch")) is not None:
-            # It keeps the low 32 bits, and the same ones would give the same stream as np.random.
-            torch.default_generator.manual_seed(key >> 32)
-        for number, setter in enumerate(self._setters):
-            setter(xxh3_64_intdigest(key.to_bytes(8), number))
+        _seed_globals(key)
+        for number, held in self._numbered:
+            held.seed(xxh3_64_intdigest(key.to_bytes(8), number))
 
 
-def _setter(found: Any) -> Callable[[int], object] | None:
-    kind = type(found)
-    if issubclass(kind, np.random.RandomState):
-        return (
-            _setter(found._bit_generator)
-            if type(found._bit_generator) is not np.random.MT19937
-            else (lambda key: found.seed(key & 0xFFFFFFFF))
-        )
-    if issubclass(kind, np.random.Generator):
-        return _setter(found.bit_generator)
-    if kind is np.random.PCG64:
-        state = found.state | {"has_uint32": 0, "uinteger": 0}
-
-        def set_state(key: int) -> None:
-            found.state = state | {"state": {"state": xxh3_128_intdigest(b"", key), "inc": key << 1 | 1}}
-
-        return set_state
-    if issubclass(kind, np.random.BitGenerator):
-        return lambda key: setattr(found, "state", kind(key).state)
-    if issubclass(kind, random.Random):
-        return found.seed  # type: ignore[no-any-return]
-    if kind.__name__ == "Generator" and kind.__module__.startswith("torch"):
-        return found.manual_seed  # type: ignore[no-any-return]
-    if kind.__name__ == "SeedGenerator" and kind.__module__.startswith("keras"):
-        return lambda key: found.state.assign(np.array([key >> 33, 0], found.state.dtype))
-    return None
+def _seed_globals(key: int) -> None:
+    global _key, _rng
+    _key, _rng = key, None
+    random.seed(key)
+    np.random.seed(key & 0xFFFFFFFF)
+    _seed_c_library(key >> 16 & 0x7FFFFFFF)
+    if (torch := sys.modules.get("torch")) is not None:
+        # It keeps the low 32 bits, and the same ones would give the same stream as np.random.
+        torch.default_generator.manual_seed(key >> 32)
+    if (cv2 := sys.modules.get("cv2")) is not None:
+        cv2.setRNGSeed((key >> 32) - (1 << 31))
+    if (keras_state := sys.modules.get("keras.src.backend.common.global_state")) is not None:
+        # Keras makes another when it is next needed, from `random`.
+        keras_state.set_global_attribute("global_seed_generator", None)
+    if "tensorflow" in sys.modules:
+        _part_from_other_tensorflows(key)
 
 
-def _reachable(roots: Iterable[object]) -> list[object]:
-    """Objects that user code holds, through attributes, closures and the globals of its own modules."""
-    found = list(roots)
-    seen = set(map(id, found))
-    for holder in found:
-        if len(found) > MAX_OBJECTS:
-            break
-        for child in _children(holder):
-            if id(child) not in seen and not issubclass(type(child), str | bytes | int | float):
-                seen.add(id(child))
-                found.append(child)
-    return found
+def _part_from_other_tensorflows(key: int) -> None:
+    """Under a global seed, which a module may set as it is imported, every worker would draw the same numbers.
 
-
-def _children(holder: Any) -> Iterable[object]:
-    kind = type(holder)
-    if _setter(holder):
-        return ()
-    if kind is FunctionType:
-        used = holder.__globals__.values() if _is_users(holder.__code__.co_filename) else ()
-        return (holder.__closure__, holder.__defaults__, holder.__kwdefaults__, *used)
-    if issubclass(kind, ModuleType):
-        return vars(holder).values() if _is_users(vars(holder).get("__file__")) else ()
-    if issubclass(kind, type):
-        home = sys.modules.get(holder.__module__)
-        mine = home is None or holder.__module__ == "__main__" or _is_users(vars(home).get("__file__"))
-        return (*vars(holder).values(), *holder.__bases__) if mine else ()
-    if issubclass(kind, list | tuple | dict | set) and len(holder) > MAX_CONTAINER:
-        return ()
-    return gc.get_referents(holder)
-
-
-def _is_users(path: str | None) -> bool:
-    ours = __file__.removesuffix("pipeline/seeding.py")
-    return isinstance(path, str) and not path.startswith((*_LIBRARIES, ours)) and "site-packages" not in path
+    It is replaced only once. Each time rewinds every tf.function, which would then draw the same in each call.
+    """
+    global _tensorflow_pid
+    if _tensorflow_pid != os.getpid():
+        _tensorflow_pid = os.getpid()
+        if sys.modules["tensorflow.python.eager.context"].global_seed() is not None:
+            sys.modules["tensorflow"].random.set_seed(key >> 33)

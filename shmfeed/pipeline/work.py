@@ -12,6 +12,9 @@ from xxhash import xxh3_64_intdigest
 from shmfeed.pipeline.window import Slice
 from shmfeed.protocol import Failure, Info, Message, Record
 
+# A generator's shards take turns, this many at a time. It is fixed, since it sets the order.
+OPEN_SHARDS = 32
+
 
 class Stage(IntEnum):
     """Where a worker is. Each has seeds of its own, so the numbers are part of what makes a stream."""
@@ -155,6 +158,8 @@ class Held(Record, frozen=True):
     offset: int
     size: int
     layout: Raw
+    #: Tells this result from others that lay in the same place.
+    serial: int = 0
 
 
 class Task(Message, frozen=True):
@@ -203,6 +208,8 @@ class Done(Message, frozen=True):
     rows: list[int] = []
     ended: bool = False
     digest: int = 0
+    #: Of a generator's first Pull: whether it is known never to end.
+    endless: bool = False
     #: Of a Block: ranges of rows that could not be read.
     bad: list[tuple[int, int, Failure]] = []
     #: Whether the worker ever slept, on storage or in the user's code.

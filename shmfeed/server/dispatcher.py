@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -59,6 +60,7 @@ class Dispatcher:
         self._placer = Placer(commons, self.streams, self.busy)
         self._orders: dict[int, int] = {}
         self._unserved: list[int] = []
+        self._serials = count(1)
         self._failed = False
 
     # ---- Events from workers
@@ -152,6 +154,7 @@ class Dispatcher:
             done = replace(done, skipped=[skip for part in parts.in_order() for skip in part.skipped] + done.skipped)
         seconds = done.seconds[0] + sum(part.seconds[0] for part in (parts.in_order() if parts else ()))
         job.done, job.parts, job.size = done, None, 0
+        job.serial = next(self._serials)
         job.deaths.clear()
         if job.offset is not None:
             job.store.shrink(job, done.used)
@@ -305,7 +308,7 @@ class Dispatcher:
             assert block.done is not None and block.offset is not None
             block.pins += 1
             if not isinstance(block.work, Block):
-                task.held[block.tag] = Held(block.offset, block.extent, block.done.layout)
+                task.held[block.tag] = Held(block.offset, block.extent, block.done.layout, block.serial)
                 continue
             task.offsets[block.tag] = block.offset
             if block.done.bad:

@@ -70,6 +70,8 @@ class Loaded:
 
     def shelved(self, descriptor: int | None = None) -> "Shelved":
         first_order = self.loaded.batcher.fetcher.first_order
+        # Twin generators are known by their equal states, which must so be equal again.
+        self.loaded.guard.seeder.seed(0)
         return Shelved(shipping.ship(self.loaded.pipeline, first_order, into=descriptor), self.boot)
 
 

@@ -22,6 +22,8 @@ class Job:
     offset: int | None = None
     extent: int = 0
     done: Done | None = None
+    #: A number that no other result has.
+    serial: int = 0
     parts: Parts | None = None
     #: Streams that will use it, workers that are making it, and workers or clients that are reading it.
     wanted: int = 0

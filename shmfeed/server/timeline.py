@@ -10,12 +10,10 @@ from dataclasses import dataclass, field
 from itertools import count, islice
 
 from shmfeed.pipeline import window
-from shmfeed.pipeline.work import Block, Done, Item, Phase, Plan, Pull, Stage, derive
+from shmfeed.pipeline.work import OPEN_SHARDS, Block, Done, Item, Phase, Plan, Pull, Stage, derive
 from shmfeed.protocol import Failure
 from shmfeed.server.store import Job, Store
 
-# A generator's shards take turns, this many at a time. It is fixed, since it sets the order.
-CYCLE = 32
 # Groups of items that each shard may be ahead.
 LANE_DEPTH = 3
 
@@ -24,7 +22,7 @@ _tags = count(1)
 
 def open_lanes(plan: Plan) -> int:
     """With `steps`, a shard may never end, so none can wait for another to."""
-    return plan.blocks if plan.info.endless else min(plan.blocks or 1, CYCLE)
+    return plan.blocks if plan.info.endless else min(plan.blocks or 1, OPEN_SHARDS)
 
 
 class Timeline:
@@ -164,12 +162,15 @@ class Generating(Timeline):
     def __init__(self, store: Store, plan: Plan, epoch: int, run: int, group: Callable[[], int]) -> None:
         super().__init__(store)
         self._epoch, self.run, self._group = epoch, run, group
+        #: The shards that groups are sized for, and those that have been opened beside them.
+        self._planned, self._extra = open_lanes(plan), 0
         self._unopened = iter(range(plan.blocks))
-        self._lanes = deque(map(self._open, islice(self._unopened, open_lanes(plan))))
+        self._lanes = deque(map(self._open, islice(self._unopened, self._planned)))
         self._numbers = count()
 
     def _want(self, lane: int, start: int, digest: int) -> Job:
-        pull = Pull(self._epoch, self.run, lane, start, self._group(), digest)
+        group = max(self._group() * self._planned // (self._planned + self._extra), 1)
+        pull = Pull(self._epoch, self.run, lane, start, group, digest)
         return self.store.want((self._epoch, self.run, lane, start), pull, next(_tags))
 
     def _open(self, number: int) -> _Lane:
@@ -199,6 +200,10 @@ class Generating(Timeline):
             )
             lane.used += 1
             self._lanes.rotate(-1)
+            if done.endless and lane.used == 1:
+                # It will never make way for another, so it does not count among those that are open.
+                self._extra += 1
+                self._lanes.extend(map(self._open, islice(self._unopened, 1)))
         elif done.failure:
             self.failure = done.failure
         else:

@@ -57,6 +57,6 @@ def prepare(held: Loaded) -> Plan:
         if harmless:
             # What the user's code loads on first use is then loaded once, and shared.
             planning.try_out(maker, whole_batch=False)
-            maker.guard.find_generators()
+            maker.guard.seeder.search()
         _refuse_cursors(held)
     return planning.make_plan(maker, trial)

@@ -141,6 +141,8 @@ def _as_rows(leaf: Any, path: str) -> Rows:
     if isinstance(leaf, Rows) and not leaf.whole:
         return leaf
     if isinstance(leaf, np.ndarray):
+        if hasattr(leaf, "filled") and np.ma.is_masked(leaf):
+            raise UsageError(f"The array{path} has masked values, whose mask would be lost. Pass its filled(VALUE).")
         return Rows.of(
             Column.of([memmap.as_array(leaf) or InMemory(leaf, f"a NumPy array{path and f' (field {path})'}")])
         )

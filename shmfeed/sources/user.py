@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,6 +14,7 @@ from shmfeed.sources.array import AnyArray, Array, Indices
 from shmfeed.sources.column import Column
 from shmfeed.sources.paths import Listing, Paths, expand
 from shmfeed.sources.rows import Rows
+from shmfeed.sources.stored import SourceChangedError
 
 HOOKS = ("on_epoch_end", "on_epoch_begin")
 
@@ -32,21 +34,46 @@ class Items(Array):
         for place, row in enumerate(rows.tolist()):
             out[place] = self.get(row)
 
+    def require_present(self, row: int) -> None:
+        """Called once an item has failed. Raises if that is because the source has changed."""
+
     def describe(self, row: int) -> str:
         # In a list of paths, the item says more than its index.
-        item = self.owner[row] if isinstance(self.owner, list | tuple | np.ndarray) else None
+        item = self.get(row) if isinstance(self.owner, list | tuple | np.ndarray) or _is_pandas(self.owner) else None
         path = f" ({item})" if isinstance(item, str) or hasattr(item, "__fspath__") else ""
         return f"index {row} of {self.label}{path}"
+
+
+class PandasItems(Items):
+    """A Series or DataFrame, whose own brackets would look up a label or a column."""
+
+    def get(self, index: int) -> Any:
+        return self.owner.iloc[index]
+
+
+def _is_pandas(owner: Any) -> bool:
+    return hasattr(type(owner), "iloc")
 
 
 class Files(Items):
     def __init__(self, listing: Listing, load: Callable[[str], Any]) -> None:
         super().__init__(load, f"files loaded by {name_of(load)}", len(listing.paths))
         self.paths, self._given, self._folder = listing.paths, listing.given, os.getcwd()
+        # A path may also be a URL, or a key that only `load` understands.
+        self._existed = bytes(map(os.path.exists, self.paths))
 
     def get(self, index: int) -> Any:
         """The user's code may take a path apart, or look it up, so it gets the path as it was given."""
-        return self.owner((self._given if os.getcwd() == self._folder else self.paths)[index])
+        given = self._given[index]
+        if os.getcwd() != self._folder and not os.path.isabs(given):
+            given = Path(self.paths[index]) if isinstance(given, Path) else self.paths[index]
+        return self.owner(given)
+
+    def require_present(self, row: int) -> None:
+        if self._existed[row] and not os.path.exists(self.paths[row]):
+            raise SourceChangedError(
+                f"{self.paths[row]} is gone, but was there when its source was made. Leave files in place during a run."
+            )
 
     def describe(self, row: int) -> str:
         return f"{self.paths[row]} (index {row})"
@@ -104,7 +131,13 @@ def _indexed(owner: Any, kind: str) -> Rows:
             "For something that can only be iterated, use shmfeed.generator(lambda: iter(that))."
         )
     hooked = (owner,) if any(hook(owner, which) for which in HOOKS) else ()
-    return Rows.of(Column.of([Items(owner, name, length)]), kind=kind, hooked=hooked, whole=kind == "batches")
+    if _is_pandas(owner):
+        # A row of whole numbers and floats would be all floats, and large ids rounded.
+        is_mixed = owner.ndim == 2 and owner.dtypes.nunique() > 1
+        items: Items = PandasItems(owner.astype(object) if is_mixed else owner, name, length)
+    else:
+        items = Items(owner, name, length)
+    return Rows.of(Column.of([items]), kind=kind, hooked=hooked, whole=kind == "batches")
 
 
 def samples(obj: Any) -> Rows:
