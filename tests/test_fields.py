@@ -211,3 +211,9 @@ def test_load_gets_urls_and_paths_that_still_lead_to_their_files(tmp_path, monke
     assert joined(batches_of(sources[1])) == [url]
     with pytest.raises(shmfeed.UsageError, match="list of URLs"):
         shmfeed.files("s3://bucket/*.npz", np.load)
+
+
+def test_a_set_has_the_same_order_in_every_process():
+    names = {f"shard-{letter}" for letter in "abcdefgh"}
+    for source in (shmfeed.files(names, lambda name: [name]), shmfeed.generator(lambda name: [[name]], shards=names)):
+        assert joined(batches_of(source)) == sorted(names)

@@ -58,7 +58,7 @@ def _matches(pattern: str) -> list[str]:
 
 
 def expand(paths: Paths) -> Listing:
-    """A list keeps its order. A name that exists is taken as it is, even where it looks like a glob."""
+    """A list keeps its order, and a set is sorted. A name that exists is taken as it is, even where it looks like a glob."""
     if isinstance(paths, str | os.PathLike):
         pattern = os.path.expanduser(paths)
         if _is_url(pattern) and "*" in pattern:
@@ -69,6 +69,9 @@ def expand(paths: Paths) -> Listing:
             return in_natural_order(matches, pattern)
         raise DataError(f"No file matches {pattern}. Check the pattern, and the folder {os.getcwd()}.")
     try:
+        if isinstance(paths, set | frozenset):
+            # Its order differs from one process, and so from one rank, to the next.
+            paths = sorted(paths, key=os.fspath)
         listed = [os.path.expanduser(path) if os.fspath(path).startswith("~") else path for path in paths]
     except TypeError:
         raise UsageError(

@@ -175,6 +175,9 @@ def generator(
         raise UsageError(f"steps must be a whole number from 1 to 2**36, but is {steps!r}.")
     if shards is not None and (isinstance(shards, str) or not isinstance(shards, Iterable)):
         raise UsageError(f"shards must be a list with a value for each call, such as range(8), not {shards!r}.")
+    if isinstance(shards, set | frozenset):
+        # Its order differs from one process, and so from one rank, to the next.
+        shards = sorted(shards, key=repr)
     listed = None if shards is None else list(shards)
     if listed == []:
         raise DataError("shards is empty, so the generator would yield nothing. Give at least one.")

@@ -1,0 +1,280 @@
+"""Random pipelines for the model-based test, each with what plain NumPy says its epochs hold.
+
+Every field of a row follows from the row's id, so any batch shows by itself whether its fields belong together.
+A new kind of source joins the test with one function here.
+"""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import count, islice, pairwise, zip_longest
+
+import cloudpickle
+import h5py
+import numpy as np
+import pandas as pd
+
+import shmfeed
+
+# Workers cannot import this file.
+cloudpickle.register_pickle_by_value(__import__(__name__))
+
+SOURCES = []
+HUGE = 2**63 + 1
+
+
+def pixels(ids, width):
+    return (np.asarray(ids)[..., None] * 7 + np.arange(width)).astype("i4")
+
+
+def fields_of(ids, width):
+    return {"id": np.asarray(ids), "x": pixels(ids, width)}
+
+
+def rich_fields_of(ids, width):
+    """With text of equal length, and with its keys in an order that varies."""
+    fields = fields_of(ids, width) | {"text": np.array([f"{each:06}" for each in ids], object)}
+    return dict(reversed(fields.items())) if ids[0] % 2 else fields
+
+
+@dataclass
+class Source:
+    source: object
+    #: For an epoch, the ids of each of the source's items: a row, or one of the user's batches.
+    items: Callable[[int], list[list[int]]]
+    whole: bool = False
+    selectable: bool = False
+    #: Whether the order within an item is left to chance.
+    mixes_itself: bool = False
+    generated: bool = False
+    known_length: bool = True
+    hooked: bool = False
+    options: dict = field(default_factory=dict)
+
+
+def source(make):
+    SOURCES.append(make)
+    return make
+
+
+def rows_of(made, rows, **others):
+    return Source(made, lambda epoch: [[row] for row in range(rows)], selectable=True, **others)
+
+
+def pieces(chance, rows):
+    edges = sorted({0, rows, *(chance.randrange(rows) for _ in range(chance.randint(1, 14)))})
+    return [list(range(low, high)) for low, high in pairwise(edges)]
+
+
+@source
+def in_memory(chance, rows, width):
+    return rows_of(shmfeed.rows(fields_of(range(rows), width)), rows)
+
+
+@source
+def numpy_shards(chance, rows, width):
+    save = chance.choice([np.savez, np.savez_compressed])
+    for number, ids in enumerate(pieces(chance, rows)):
+        save(f"{number:02}.npz", **fields_of(ids, width))
+    return rows_of(shmfeed.arrays("*.npz", {"id": "id", "x": "x"}), rows)
+
+
+@source
+def hdf5(chance, rows, width):
+    layout = chance.choice([{}, {"chunks": (chance.randint(1, min(rows, 9)), width), "compression": "gzip"}])
+    with h5py.File("rows.h5", "w") as file:
+        file["id"] = np.arange(rows)
+        file.create_dataset("x", data=pixels(range(rows), width), **layout)
+    window = {"shuffle_window": chance.choice([None, 2, 5])}
+    return rows_of(shmfeed.arrays("rows.h5", {"id": "id", "x": "x"}), rows, options=window)
+
+
+@source
+def table(chance, rows, width):
+    with open("rows.csv", "w") as file:
+        file.write("id,tags,price\n" + "".join(f'{row},"1,{row}",{row % 9 + 1}.250\n' for row in range(rows)))
+    columns = {"id": shmfeed.table("rows.csv", "id"), "price": shmfeed.table("rows.csv", "price")}
+    return rows_of(shmfeed.rows(columns | {"x": pixels(range(rows), width)}), rows)
+
+
+@source
+def series(chance, rows, width):
+    labelled = pd.Series(range(rows), index=chance.sample(range(rows), rows))
+    return rows_of(shmfeed.rows({"id": shmfeed.samples(labelled), "x": pixels(range(rows), width)}), rows)
+
+
+@source
+def dataset(chance, rows, width):
+    class Dataset:
+        def __init__(self):
+            self.stored = pixels(range(rows), width)
+            self.for_images, self.for_masks = np.random.default_rng(3), np.random.default_rng(3)
+
+        def __len__(self):
+            return rows
+
+        def __getitem__(self, row):
+            sample = {"id": row, "x": self.stored[row], "text": f"{row:06}", "huge": HUGE + row if row % 3 else row}
+            sample["twins"] = [self.for_images.random(), self.for_masks.random()]
+            return dict(reversed(sample.items())) if row % 2 else sample
+
+    return rows_of(shmfeed.samples(Dataset()), rows)
+
+
+@source
+def sequence(chance, rows, width):
+    size, mixes = chance.randint(2, 20), chance.random() < 0.6
+    items = [list(range(low, min(low + size, rows))) for low in range(0, rows, size)]
+
+    class Sequence:
+        def __len__(self):
+            return len(items)
+
+        def __getitem__(self, index):
+            return rich_fields_of(np.random.permutation(items[index]) if mixes else items[index], width)
+
+    window = {"shuffle_window": chance.choice([None, 2, 5])}
+    return Source(shmfeed.batches(Sequence()), lambda epoch: items, whole=True, mixes_itself=mixes, options=window)
+
+
+@source
+def sequence_with_a_hook(chance, rows, width):
+    items = pieces(chance, rows)
+
+    class Turning:
+        turns = 0
+
+        def __len__(self):
+            return len(items)
+
+        def __getitem__(self, index):
+            return rich_fields_of(items[(index + self.turns) % len(items)], width)
+
+        def on_epoch_end(self):
+            self.turns += 1
+
+    def turned(epoch):
+        return items[epoch % len(items) :] + items[: epoch % len(items)]
+
+    return Source(shmfeed.batches(Turning()), turned, whole=True, hooked=True)
+
+
+@source
+def files(chance, rows, width):
+    items = pieces(chance, rows)
+    os.mkdir("set [1]")
+    for number, ids in enumerate(items):
+        np.save(f"set [1]/{number}.npy", ids)
+    made = shmfeed.files("set [1]/*.npy", lambda path: rich_fields_of(np.load(path), width))
+    return Source(made, lambda epoch: items, whole=True)
+
+
+@source
+def generator(chance, rows, width):
+    items, shards = pieces(chance, rows), chance.randint(1, 4)
+    made = shmfeed.generator(
+        lambda shard: (rich_fields_of(ids, width) for ids in items[shard::shards]), shards=range(shards)
+    )
+    in_turn = [ids for turn in zip_longest(*(items[shard::shards] for shard in range(shards))) for ids in turn if ids]
+    return Source(made, lambda epoch: in_turn, whole=True, generated=True, known_length=False)
+
+
+@source
+def endless_generator(chance, rows, width):
+    steps, shards = 6 * chance.randint(1, 3), chance.choice([1, 3, 35])
+
+    def ids_of(item):
+        return [2 * item, 2 * item + 1]
+
+    def generate(shard):
+        for item in count(shard, shards):
+            yield rich_fields_of(ids_of(item), width)
+
+    def items(epoch):
+        return list(map(ids_of, islice(count(epoch * steps), steps)))
+
+    made = shmfeed.generator(generate, shards=range(shards), steps=steps)
+    return Source(made, items, whole=True, generated=True, options={"batch_size": None})
+
+
+@dataclass
+class Case:
+    pipeline: shmfeed.Pipeline
+    made: Source
+    width: int
+    #: For an epoch, the ids at each position: of one row, or of one whole batch.
+    positions: Callable[[int], list[list[int]]]
+    #: Whether they come in just that order.
+    ordered: bool
+    #: What the maps add to `x`.
+    added: int
+
+    def check_fields(self, batch):
+        ids = batch["id"]
+        np.testing.assert_array_equal(batch["x"], pixels(ids, self.width) + self.added)
+        if "text" in batch:
+            assert [int(text) for text in batch["text"]] == ids.tolist()
+        if "huge" in batch:
+            assert batch["huge"].tolist() == [HUGE + row if row % 3 else row for row in ids.tolist()]
+        if "twins" in batch:
+            np.testing.assert_array_equal(*batch["twins"].T)
+        if "price" in batch:
+            np.testing.assert_array_equal(batch["price"], ids % 9 + 1.25)
+        if ids.ndim == 2:
+            assert (np.diff(ids) == 1).all()
+
+
+def choose_rows(chance, made, rows):
+    """The source after a random selection, and the first id of each of its samples."""
+    everything, source = np.arange(rows), made.source
+    match chance.choice(["all", "all", "slice", "mask", "indices", "sliding"]):
+        case "slice":
+            chosen = slice(chance.randrange(3), None, chance.randint(1, 2))
+        case "mask":
+            chosen = np.array([chance.random() < 0.7 for _ in everything]) | (everything < 6)
+        case "indices":
+            chosen = chance.choices(range(rows), k=rows)
+        case "sliding" if source.kind in ("arrays", "table+arrays"):
+            return source.sliding(3, 2, across_files=True), everything[:-2:2]
+        case _:
+            return source, everything
+    return source[chosen], everything[chosen]
+
+
+def add_one(fields):
+    fields["x"] += 1
+    return fields
+
+
+def draw_noise(fields):
+    return fields | {"noise": np.random.random() + shmfeed.rng().random()}
+
+
+def random_case(chance):
+    """It writes its files to the working folder."""
+    rows, width = chance.choice([17, 40, 96, 250]), chance.choice([1, 5, 700, 9000])
+    made = chance.choice(SOURCES)(chance, rows, width)
+    batch_size = None if made.whole and chance.random() < 0.4 else chance.choice([1, 3, 8, 16])
+    options = {"batch_size": batch_size, "seed": chance.randrange(3), "drop_last": chance.random() < 0.25}
+    options |= made.options | {"shuffle": not made.generated and chance.random() < 0.65}
+    source, items = made.source, made.items
+    if made.selectable:
+        source, ids = choose_rows(chance, made, rows)
+        listed = chance.random() < 0.2
+        if listed:
+            options |= {"shuffle": None, "order": lambda epoch, rng: (np.arange(len(ids) + 3) * 5 + epoch) % len(ids)}
+
+        def items(epoch):
+            return (ids[options["order"](epoch, None)] if listed else ids)[:, None].tolist()
+
+    if not options["shuffle"]:
+        options["shuffle_window"] = None
+    maps = chance.choice([{}, {}, {"map_batch": add_one}, {"map_sample": add_one}, {"map_sample": draw_noise}])
+
+    def positions(epoch):
+        return items(epoch) if options["batch_size"] is None else [[row] for ids in items(epoch) for row in ids]
+
+    options["drop_last"] &= len(positions(0)) >= (options["batch_size"] or 1)
+    ordered = not options["shuffle"] and not (made.mixes_itself and options["batch_size"])
+    pipeline = shmfeed.Pipeline(source, **options, **maps)
+    return Case(pipeline, made, width, positions, ordered, added=int(add_one in maps.values()))
