@@ -1,13 +1,13 @@
 """Divides the memory budget among processes, the window and batches, or says what budget would work."""
 
-import os
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from shmfeed.errors import BudgetError
 from shmfeed.pipeline.window import LIFE
 from shmfeed.pipeline.work import Plan
 from shmfeed.ring.space import ALIGNMENT, aligned
+from shmfeed.server.cgroups import memory_limit as memory_limit
+from shmfeed.server.cgroups import usable_cores as usable_cores
 
 MIB = 1 << 20
 DEFAULT = 512 * MIB
@@ -20,28 +20,6 @@ PAGE_TABLE_SHARE = 512
 BATCHES = 3
 # Where the size of a batch cannot be known beforehand.
 LEAST_BATCH = 64 << 10
-
-
-def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0))
-    return min([cores, *(max(-(-int(quota) // int(period)), 1) for quota, period in _limits("cpu.max"))])
-
-
-def _limits(name: str) -> list[list[str]]:
-    """The values that this process's control group, and those above it, set."""
-    try:
-        own = Path(Path("/proc/self/cgroup").read_text().rpartition("0::")[2].strip().lstrip("/"))
-        files = [Path("/sys/fs/cgroup", folder, name) for folder in (own, *own.parents)]
-        values = [file.read_text().split() for file in files if file.exists()]
-    except OSError:
-        return []
-    return [value for value in values if value[0].isdigit()]
-
-
-def memory_limit() -> int:
-    """The least of the machine's memory and a container's limit."""
-    limits = [int(value[0]) for name in ("memory.max", "memory/memory.limit_in_bytes") for value in _limits(name)]
-    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *limits])
 
 
 def in_mib(size: int) -> str:
