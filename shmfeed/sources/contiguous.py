@@ -11,7 +11,7 @@ import numpy as np
 
 from shmfeed.errors import DataError
 from shmfeed.sources.array import AnyArray, Array, Indices
-from shmfeed.sources.stored import StoredFile
+from shmfeed.sources.stored import SourceChangedError, StoredFile, storage_failure
 
 # Below this, a system call costs more than the row's copy, and a disk reads a whole page anyway.
 TINY_ROW = 4096
@@ -91,7 +91,7 @@ class Contiguous(Array):
             else:
                 self._read(rows, raw)
         except OSError as error:
-            raise DataError(f"Cannot read {self.label}: {error.strerror}. Check the disk.") from None
+            raise storage_failure(self.label, error) from None
         self.file.check()
         if self.stored_dtype != self.dtype:
             out[...] = out.view(self.stored_dtype)
@@ -132,5 +132,5 @@ class Contiguous(Array):
             count = os.preadv(descriptor, (raw[done : done + MAX_READ].data,), offset + done)
             if not count:
                 self.file.check()
-                raise DataError(f"{self.label} ends early, at byte {offset + done:,}. Copy the file again.")
+                raise SourceChangedError(f"{self.label} ends early, at byte {offset + done:,}. Copy the file again.")
             done += count

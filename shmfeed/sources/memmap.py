@@ -9,7 +9,7 @@ import numpy as np
 from shmfeed.errors import UsageError
 from shmfeed.sources.array import AnyArray, Array, Indices
 from shmfeed.sources.contiguous import Contiguous
-from shmfeed.sources.stored import StoredFile
+from shmfeed.sources.stored import HEAD_BYTES, StoredFile, storage_failure
 
 
 class Place(NamedTuple):
@@ -24,7 +24,10 @@ class Place(NamedTuple):
         self.file.check()
         # A private mapping is charged in full unless told otherwise, which fails for files larger than RAM.
         flags = mmap.MAP_PRIVATE | 0x4000  # MAP_NORESERVE
-        mapping = mmap.mmap(self.file.descriptor(), 0, flags)
+        try:
+            mapping = mmap.mmap(self.file.descriptor(), 0, flags)
+        except OSError as error:
+            raise storage_failure(self.file.path, error) from None
         view = np.ndarray.__new__(np.memmap, self.shape, self.dtype, mapping, self.offset, self.strides)
         view.filename, view.offset, view.mode, view._mmap = self.file.path, self.offset, "c", mapping  # type: ignore[attr-defined]
         return view
@@ -46,8 +49,24 @@ def place_of(values: AnyArray) -> Place | None:
         )
     if root.mode in ("r+", "w+"):
         root.flush()
+    file = StoredFile.at(os.fspath(root.filename))
+    if not _begins_as_its_file(root):
+        raise UsageError(
+            f"{file.path} was truncated or replaced after its np.memmap was made, and workers read the file. "
+            "Map it again."
+        )
     offset = root.offset + values.ctypes.data - root.ctypes.data
-    return Place(StoredFile.at(os.fspath(root.filename)), offset, values.shape, values.dtype, values.strides)
+    return Place(file, offset, values.shape, values.dtype, values.strides)
+
+
+def _begins_as_its_file(root: Any) -> bool:
+    """A mapping goes on showing a file that another has replaced."""
+    with open(root.filename, "rb") as file:
+        file.seek(root.offset - root.offset % mmap.ALLOCATIONGRANULARITY)
+        wanted = min(HEAD_BYTES, len(root.base))
+        head = file.read(wanted)
+    # Touching a mapping past the end of a truncated file would be a SIGBUS.
+    return len(head) == wanted and head == root.base[:wanted]
 
 
 def _has_private_pages(root: AnyArray) -> bool:

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from shmfeed.errors import DataError, import_extra
+from shmfeed.errors import import_extra
 from shmfeed.sources.array import AnyArray, Array, Box, CorruptError, Indices, Piece
 from shmfeed.sources.formats.container import native, reading
 from shmfeed.sources.formats.converted import grouped
 from shmfeed.sources.formats.flat import boxes
-from shmfeed.sources.stored import SourceChangedError, StoredFile
+from shmfeed.sources.stored import SourceChangedError, StoredFile, storage_failure
 
 # What libhdf5 adds to a worker, with MAX_OPEN files open.
 LIBRARY_BYTES = 5 << 20
@@ -47,21 +47,13 @@ class Address:
     def check(self) -> None:
         # By name, as libhdf5 opens them: it reads a virtual dataset's lost source as fill values.
         for file in self.files:
-            try:
-                same = StoredFile.at(file.path) == file
-            except DataError:
-                same = False
-            if not same:
-                raise SourceChangedError(
-                    f"{file.path} was changed or deleted after its source was made. "
-                    "Leave files alone during a run, and make the source again after they change."
-                )
+            file.check_path()
 
     def open(self) -> Any:
         """The dataset, whose file closes with its last reference."""
         h5py = self.import_libraries()
         self.check()
-        with reading(self.files[0].path):
+        try:
             file = h5py.File(self.files[0].path, "r", rdcc_nbytes=0)
             config = file.id.get_mdc_config()
             config.set_initial_size = True
@@ -72,6 +64,11 @@ class Address:
                 access.set_virtual_prefix(self.prefix.encode(errors="surrogateescape"))
                 access.set_efile_prefix(self.prefix.encode(errors="surrogateescape"))
             return h5py.Dataset(h5py.h5d.open(file.id, self.name.encode(), access), readonly=True)
+        except Exception as error:  # h5py raises most types.
+            raise SourceChangedError(
+                f"{self.files[0].path} could be opened when its source was made, but not now: {error!s:.300}. "
+                "Check its disk or mount, and that no program has it open for writing."
+            ) from error
 
     def dataset(self) -> Any:
         if self not in _open:
@@ -158,9 +155,13 @@ class ThroughH5py(Tiled):
             try:
                 yield dataset
             except OSError as error:
-                if error.errno:
-                    raise
+                # libhdf5 gives no number for a failure in the file of an external dataset.
+                if error.errno or "external raw data file" in str(error):
+                    raise storage_failure(self.label, error) from error
                 raise self.corrupt(low, high, error) from error
+            except Exception:
+                self.address.check()
+                raise
 
     def read_box(self, box: Box) -> AnyArray:
         stored = tuple(box[self.order.index(axis)] for axis in range(len(box)))
