@@ -5,7 +5,8 @@ weighed, none of which settles it alone:
 
 - The inode number, which FUSE, SMB and FAT mounts make up anew whenever the kernel has forgotten the file.
 - The change time, which a rewrite cannot keep, but which `chmod`, a new link and a backup tool move too.
-- A hash of the first bytes, which is compared where just one of the other two differs.
+- A hash of the first bytes, which is compared where just one of the other two differs. Those mounts may show
+  neither sign, so there each process compares it once in any case.
 """
 
 import os
@@ -34,6 +35,7 @@ HEAD_BYTES = 16 << 10
 # The kinds of file system, by how their names begin, on which a file need not keep its inode number.
 RENUMBERING = ("fuse", "cifs", "smb", "vfat", "exfat", "msdos", "9p", "virtiofs", "vboxsf")
 _open: "OrderedDict[StoredFile, int]" = OrderedDict()
+_heads_compared: "set[StoredFile]" = set()
 
 
 class SourceChangedError(DataError):
@@ -87,6 +89,8 @@ class StoredFile:
             descriptor = _open[self] = _open_for_reading(self.path)
         except OSError as error:
             raise storage_failure(self.path, error) from None
+        # Whatever has taken the file's place would fail to be read, or to be parsed, in more confusing ways.
+        self._check(descriptor)
         return descriptor
 
     def will_need(self, offset: int, size: int) -> None:
@@ -140,15 +144,19 @@ class StoredFile:
         if status.st_size != self.size or status.st_mtime_ns != self.mtime_ns:
             return False
         same_inode, same_ctime = status.st_ino == self.inode, status.st_ctime_ns == self.ctime_ns
-        if same_inode and same_ctime:
+        if same_inode and same_ctime and (not renumbers(status.st_dev) or self in _heads_compared):
             return True
         if not same_inode and not (same_ctime and renumbers(status.st_dev)):
             return False
-        if descriptor is not None:
-            return self.head is None or self.head == _head_of(descriptor)
-        # Opening it also shows whether it may still be read.
-        with _opened(self.path) as own:
-            return self._matches(status, own)
+        if descriptor is None:
+            # Opening it also shows whether it may still be read.
+            with _opened(self.path) as own:
+                return self._matches(status, own)
+        if self.head is not None:
+            if self.head != _head_of(descriptor):
+                return False
+            _heads_compared.add(self)
+        return True
 
 
 class StoredFiles:
@@ -205,6 +213,7 @@ def renumbers(device: int) -> bool:
 
 def close_all() -> None:
     """Close this process's descriptors, after it has read a source for itself and not for a server."""
+    _heads_compared.clear()
     while _open:
         os.close(_open.popitem()[1])
 

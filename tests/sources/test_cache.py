@@ -1,5 +1,7 @@
 import errno
 import os
+import pickle
+import socket
 import subprocess
 import sys
 import time
@@ -9,6 +11,7 @@ import h5py
 import numpy as np
 import pytest
 from array_checks import array_of, assert_same, read
+from support import run, script
 
 import shmfeed
 from shmfeed.sources import cache, stored, unpack
@@ -70,6 +73,81 @@ def test_a_rewrite_that_keeps_size_and_mtime_is_seen_and_old_entries_go(source):
     assert [entry.stale for entry in cache.entries()] == [True, True]
     assert (copy_of(source) / "data").read_text() == "two"
     assert not any(folder.exists() for folder in old)
+
+
+def test_hosts_with_their_own_files_at_one_path_keep_their_own_entries(source, monkeypatch):
+    folders = {}
+    for host in ("one", "two"):
+        monkeypatch.setattr(socket, "gethostname", lambda host=host: host)
+        source.with_name(host).write_text(host)
+        os.utime(source.with_name(host), (0, 0))
+        source.with_name(host).replace(source)
+        folders[host] = copy_of(source)
+    assert [(folder / "data").read_text() for folder in folders.values()] == ["one", "two"]
+    assert [entry.stale for entry in cache.entries()] == [False, False]
+    os.utime(folders["one"], (0, time.time() - cache.FORGOTTEN_SECONDS - 1))
+    assert [entry.folder for entry in cache.entries() if entry.stale] == [folders["one"]]
+    copy_of(source, "other")
+    assert [folder.exists() for folder in folders.values()] == [False, True]
+
+
+def test_containers_with_their_own_folders_at_one_path_keep_their_own_entries(tmp_path):
+    folders = []
+    for name in ("one", "two", "one"):
+        (tmp_path / name).mkdir(exist_ok=True)
+        if not (tmp_path / name / "source").exists():
+            (tmp_path / name / "source").write_text(name)
+        (tmp_path / "mounted").symlink_to(name)
+        folders.append(copy_of(tmp_path / "mounted/source"))
+        (tmp_path / "mounted").unlink()
+    assert [(folder / "data").read_text() for folder in folders] == ["one", "two", "one"]
+
+
+def test_hosts_that_see_one_file_share_its_entry(source, monkeypatch):
+    first = copy_of(source)
+    monkeypatch.setattr(socket, "gethostname", lambda: "another")
+    assert copy_of(source, fill=lambda folder: pytest.fail("filled again")) == first
+
+
+def test_hosts_whose_locks_do_not_meet_leave_each_others_drafts_alone(source, monkeypatch):
+    def fill(folder):
+        with monkeypatch.context() as patch:
+            patch.setattr(socket, "gethostname", lambda: "another")
+            copy_of(source)
+        (folder / "data").write_text("one")
+
+    assert (copy_of(source, fill=fill) / "data").read_text() == "one"
+
+
+def test_an_entry_stays_while_another_process_uses_it(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text("x\n1\n2\n")
+    user = """
+        import sys, shmfeed
+        source = shmfeed.table(sys.argv[1], "x")
+        print(flush=True), input()
+        with shmfeed.start(shmfeed.Pipeline(source, 2, shuffle=False), workers=1) as feed:
+            print(next(iter(feed)).astype(int).tolist())
+    """
+    with script(user, path) as process:
+        process.stdout.readline()
+        (old,) = cache.entries()
+        path.write_text("x\n3\n4\n5\n")
+        shmfeed.table(path, "x")
+        assert cache.remove([old]) == []
+        assert process.communicate("\n")[0] == "[1, 2]\n"
+    assert cache.remove([old]) == [old]
+
+
+def test_a_server_keeps_its_entries_after_their_maker_has_gone(tmp_path):
+    (tmp_path / "a.csv").write_text("x\n1\n2\n")
+    maker = "import pickle, sys, shmfeed; print(pickle.dumps(shmfeed.table(sys.argv[1], 'x')).hex())"
+    source = pickle.loads(bytes.fromhex(run(maker, tmp_path / "a.csv")))
+    with shmfeed.start(shmfeed.Pipeline(source, 2, shuffle=False), workers=1) as feed:
+        assert cache.remove(cache.entries()) == []
+        cleared = subprocess.check_output([sys.executable, "-m", "shmfeed", "cache", "--clear"], text=True)
+        assert "Deleted 0 entries" in cleared and "Kept 1 entry" in cleared
+        assert next(iter(feed)).tolist() == [1, 2]
 
 
 def test_a_source_that_changes_while_it_is_cached_leaves_no_entry(source, root):
