@@ -1,11 +1,7 @@
-"""Finds image files and their classes, and holds their paths in a few flat buffers.
-
-A million Python strings would be copied into every worker, page by page, as their reference counts changed.
-"""
+"""Finds image files and their classes."""
 
 import os
 import re
-from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -14,40 +10,20 @@ import numpy as np
 
 from shmfeed.errors import DataError, UsageError
 from shmfeed.sources.array import Indices
-from shmfeed.sources.image_decoding import EXTENSIONS
+from shmfeed.sources.image_formats import READABLE, extension, is_image
 from shmfeed.sources.paths import Listing
-from shmfeed.sources.stored import StoredFile
+from shmfeed.sources.stored import StoredFiles
 
 # Archivers, file servers and Python leave these, and as classes they would shift the labels.
 LITTER = frozenset({"__MACOSX", "@eaDir", "__pycache__"})
 _DIGITS = re.compile(r"\d+")
 
 
-class ImageFiles(Sequence[str]):
-    """Files below `root`. As a sequence, the names that pair them: relative paths without extensions."""
-
-    def __init__(self, root: str) -> None:
-        self.root = os.path.join(root, "")
-        self._text = bytearray()
-        self._edges, self.sizes, self.mtimes = array("q", [0]), array("q"), array("q")
-
-    def add(self, relative: str, size: int, mtime_ns: int) -> None:
-        self._text += os.fsencode(relative)
-        self._edges.append(len(self._text))
-        self.sizes.append(size)
-        self.mtimes.append(mtime_ns)
-
-    def _relative(self, row: int) -> str:
-        return os.fsdecode(bytes(self._text[self._edges[row] : self._edges[row + 1]]))
-
-    def path(self, row: int) -> str:
-        return self.root + self._relative(row)
-
-    def __len__(self) -> int:
-        return len(self.sizes)
+class ImageFiles(StoredFiles, Sequence[str]):
+    """As a sequence, the names that pair them: relative paths without extensions."""
 
     def __getitem__(self, row: Any) -> Any:
-        return _stem(self._relative(range(len(self))[row]))
+        return _stem(self.relative(range(len(self))[row]))
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
@@ -66,7 +42,7 @@ class Found:
 
 def in_folder(root: str, classes: list[str] | Literal[False] | None) -> Found:
     found = Found(ImageFiles(root))
-    loose, folders = _entries(root)
+    files, folders = _entries(root)
     if classes is False or (classes is None and not folders):
         _add_tree(found, "")
     else:
@@ -76,7 +52,7 @@ def in_folder(root: str, classes: list[str] | Literal[False] | None) -> Found:
         filled = [name + "/" for name, count in zip(found.classes, counts, strict=True) if count]
         if not filled == sorted(filled) == sorted(filled, key=_natural):
             found.ambiguous = root
-        if loose and classes is None:
+        if classes is None and (loose := [name for name in files if is_image(found.files.root + name)]):
             if not filled:
                 return in_folder(root, False)
             raise DataError(
@@ -84,7 +60,7 @@ def in_folder(root: str, classes: list[str] | Literal[False] | None) -> Found:
                 "Move them, name the classes to read, or pass classes=False for all images and no labels."
             )
     if not found.files:
-        raise DataError(f"{root} holds no images ({' '.join(EXTENSIONS)}). For other files, give a glob: FOLDER/*.npy")
+        raise DataError(f"{root} holds no images. For other files, give a glob: FOLDER/*.npy")
     return found
 
 
@@ -93,8 +69,7 @@ def in_listing(listing: Listing, classes: list[str] | Literal[False] | None) -> 
     parents = {os.path.dirname(path) for path in listing.paths}
     found = Found(ImageFiles(os.path.commonpath(list(parents))), classes or None, ambiguous=listing.ambiguous)
     for path in listing.paths:
-        file = StoredFile.at(path)
-        found.files.add(path[len(found.files.root) :], file.size, file.mtime_ns)
+        found.files.add(path[len(found.files.root) :])
     if classes:
         numbers = {name: number for number, name in enumerate(classes)}
         if strays := [parent for parent in parents if os.path.basename(parent) not in numbers]:
@@ -103,10 +78,6 @@ def in_listing(listing: Listing, classes: list[str] | Literal[False] | None) -> 
             )
         found.labels = np.array([numbers[path.rsplit("/", 2)[-2]] for path in listing.paths], np.int64)
     return found
-
-
-def is_image(name: str) -> bool:
-    return name.lower().endswith(EXTENSIONS)
 
 
 def _check_classes(root: str, classes: list[str], folders: set[str]) -> list[str]:
@@ -134,11 +105,7 @@ def _add_tree(found: Found, prefix: str) -> int:
     if natural != plain:
         found.ambiguous = os.path.dirname(files.root)
     for name in natural:
-        try:
-            status = os.stat(files.root + name)
-        except OSError as error:
-            raise DataError(f"Cannot read {files.root}{name}: {error.strerror}. Mend or remove it.") from None
-        files.add(name, status.st_size, status.st_mtime_ns)
+        files.add(name)
     return len(natural)
 
 
@@ -147,13 +114,13 @@ def _walk(root: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
     if real in above:
         raise DataError(f"{root}{prefix} links back to {real}, so the folder has no end. Remove the link.")
     names, folders = _entries(root + prefix)
-    yield from (prefix + name for name in names)
+    yield from (prefix + name for name in names if is_image(root + prefix + name))
     for folder in folders:
         yield from _walk(root, f"{prefix}{folder}/", (*above, real))
 
 
 def _entries(folder: str) -> tuple[list[str], set[str]]:
-    """The images and subfolders of one folder, without the hidden ones."""
+    """The files and subfolders of one folder, without the hidden ones."""
     names, folders = [], set()
     try:
         with os.scandir(folder) as entries:
@@ -162,7 +129,7 @@ def _entries(folder: str) -> tuple[list[str], set[str]]:
                     continue
                 if entry.is_dir():
                     folders.add(entry.name)
-                elif is_image(entry.name):
+                else:
                     names.append(entry.name)
     except OSError as error:
         raise DataError(f"Cannot list {folder}: {error.strerror}. Check the folder.") from None
@@ -170,7 +137,7 @@ def _entries(folder: str) -> tuple[list[str], set[str]]:
 
 
 def _stem(name: str) -> str:
-    return name.rpartition(".")[0] or name
+    return name.rpartition(".")[0] if extension(name) in READABLE else name
 
 
 def _natural(name: str) -> str:

@@ -4,24 +4,24 @@ import os
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any, BinaryIO, Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from shmfeed.errors import DataError, ShmfeedError, UsageError
-from shmfeed.sources import image_decoding, image_listing
+from shmfeed.errors import DataError, UsageError
+from shmfeed.sources import image_decoding, image_formats, image_listing, image_masks
 from shmfeed.sources.array import AnyArray, Array, Indices, InMemory
 from shmfeed.sources.column import Column
-from shmfeed.sources.image_decoding import MAX_PIXELS, Header
+from shmfeed.sources.image_decoding import Header
+from shmfeed.sources.image_formats import MAX_PIXELS
 from shmfeed.sources.image_listing import ImageFiles
 from shmfeed.sources.paths import Listing, Paths, expand
 from shmfeed.sources.rows import Rows
-from shmfeed.sources.stored import SourceChangedError
 
 MODES = ("rgb", "grey", "mask")
 # Opening every file would take minutes, so this many of the largest, and as many others, stand for all.
 SAMPLED = 32
-# A JPEG or WebP file is read whole before it is decoded.
+# A file is read whole before it is decoded.
 MAX_FILE_BYTES = 1 << 30
 
 
@@ -68,13 +68,14 @@ class Images(Array):
         headers = self._sample_headers(size)
         channels, self.dtype = 3 if mode == "rgb" else 1, np.dtype(np.uint8)
         if self.mask:
-            channels, self.dtype = image_decoding.mask_type(headers)
+            channels, self.dtype = image_masks.common_type([each.mask_type for each in headers if each.mask_type])
+        self.rare_formats = any(header.format in image_formats.RARE_FORMATS for header in headers)
         self.shape = (len(files), *size, channels)
         largest = max((header.scratch_bytes for header in headers), default=0)
         self.scratch_bytes = image_decoding.LIBRARY_BYTES + largest + 2 * self.row_bytes
 
     def prepare(self) -> None:
-        image_decoding.load_libraries()
+        image_decoding.load_libraries(self.rare_formats)
 
     def describe(self, row: int) -> str:
         return self.files.path(row)
@@ -83,39 +84,23 @@ class Images(Array):
         # Pillow warns of odd metadata and of sizes, none of which changes a pixel.
         with warnings.catch_warnings(action="ignore"):
             for row, target in zip(rows.tolist(), out, strict=True):
-                with self._open(row) as file:
-                    try:
-                        image_decoding.decode_into(file, target, self.mask)
-                    except (ShmfeedError, MemoryError):
-                        raise
-                    except Exception as error:  # Decoders raise a dozen types for a damaged file.
-                        raise self._unreadable(row, str(error) or type(error).__name__) from None
-                    finally:
-                        self._check_unchanged(row, file)
+                data = self._read(row)
+                try:
+                    image_decoding.decode_into(data, target, self.mask)
+                except MemoryError:
+                    raise
+                except UsageError as error:
+                    raise UsageError(f"Cannot read the image {self.describe(row)}: {error}") from None
+                except Exception as error:  # Decoders raise a dozen types for a damaged file.
+                    raise self._unreadable(row, str(error) or type(error).__name__) from None
 
-    def _open(self, row: int) -> BinaryIO:
-        path, size = self.files.path(row), self.files.sizes[row]
-        try:
-            # Opening must not block if the name is a pipe's.
-            file = open(path, "rb", 8192, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))  # noqa: SIM115
-        except FileNotFoundError:
-            raise SourceChangedError(
-                f"{path} was removed after its source was made. Leave files alone during a run."
-            ) from None
-        except OSError as error:
-            raise self._unreadable(row, str(error.strerror)) from None
-        if not 0 < size <= MAX_FILE_BYTES:
-            file.close()
-            raise self._unreadable(row, "it is over the limit of 1 GiB" if size else "it is empty")
-        return file
-
-    def _check_unchanged(self, row: int, file: BinaryIO) -> None:
-        status = os.fstat(file.fileno())
-        if (status.st_size, status.st_mtime_ns) != (self.files.sizes[row], self.files.mtimes[row]):
-            raise SourceChangedError(
-                f"{self.describe(row)} was rewritten or replaced after its source was made. "
-                "Leave files alone during a run, and make the source again after they change."
-            )
+    def _read(self, row: int) -> bytes:
+        """All of it first, since a decoder would report a failing disk as a damaged file."""
+        file = self.files.file(row)
+        if not 0 < file.size <= MAX_FILE_BYTES:
+            file.check_path()
+            raise self._unreadable(row, "it is over the limit of 1 GiB" if file.size else "it is empty")
+        return file.read_all()
 
     def _unreadable(self, row: int, cause: str) -> DataError:
         return DataError(
@@ -127,16 +112,20 @@ class Images(Array):
         sizes = np.asarray(self.files.sizes)
         spaced = np.linspace(0, len(sizes) - 1, SAMPLED).astype(np.int64)
         headers = []
-        image_decoding.pillow()
+        image_formats.pillow()
         for row in np.union1d(spaced, sizes.argsort(kind="stable")[-SAMPLED:]).tolist():
             # A bad file is reported when it is read, where on_error applies.
-            with suppress(Exception), warnings.catch_warnings(action="ignore"), self._open(row) as file:
+            with (
+                suppress(Exception),
+                warnings.catch_warnings(action="ignore"),
+                open(self.files.path(row), "rb") as file,
+            ):
                 headers.append(image_decoding.read_header(file, int(sizes[row]), size, self.mask))
         return headers
 
 
 def _images_among(matches: Listing, pattern: str) -> Listing:
-    if paths := list(filter(image_listing.is_image, matches.paths)):
+    if paths := list(filter(image_formats.is_image, matches.paths)):
         return Listing(paths, matches.ambiguous)
     raise DataError(f"{pattern} matches no image files. Give their folder, or a pattern like photos/*.jpg.")
 

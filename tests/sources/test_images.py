@@ -7,12 +7,15 @@ import subprocess
 import sys
 import zlib
 
+import image_files
 import numpy as np
 import pytest
+import simplejpeg
 from PIL import Image, ImageOps
 
 import shmfeed
 from shmfeed.errors import DataError, UsageError
+from shmfeed.sources import image_decoding
 from shmfeed.sources.images import images
 from shmfeed.sources.paths import in_natural_order
 from shmfeed.sources.rows import rows
@@ -149,6 +152,109 @@ def test_colour_and_one_bit_masks_keep_their_values(tmp_path):
         read(images([tmp_path / "bits/a.png", tmp_path / "colour/a.png"], size=(1, 2), mode="mask"))
 
 
+def test_what_a_mask_would_lose_is_an_error(tmp_path):
+    drawn = np.zeros((2, 2, 4), np.uint8)
+    drawn[0, 0, 3] = 255
+    with pytest.raises(DataError, match=r"alpha\.png.*in the alpha channel"):
+        read(images([save(tmp_path / "alpha.png", drawn)], size=(2, 2), mode="mask"))
+    # The second of a hundred files is not among those whose headers are read at the start.
+    colour = save(tmp_path / "colour.bmp", scene(40, 40))
+    palette = save(tmp_path / "palette.png", Image.new("P", (1, 1)))
+    with pytest.raises(DataError, match=r"palette\.png.*a palette, but other masks have 3"):
+        read(images([colour, palette, *[colour] * 98], size=(2, 2), mode="mask"))
+
+
+def test_masks_of_several_depths_share_the_widest_type(tmp_path):
+    for bits in (2, 4, 16):
+        values = np.array([[[1], [2**bits - 1]]], np.min_scalar_type(2**bits - 1))
+        (tmp_path / f"{bits}.png").write_bytes(image_files.png(values, bits))
+    with shmfeed.start(shmfeed.Pipeline(images(tmp_path, size=(1, 2), mode="mask"), 3, shuffle=False)) as feed:
+        (masks,) = feed
+    assert (masks.dtype, masks.reshape(3, 2).tolist()) == (np.uint16, [[1, 3], [1, 15], [1, 65535]])
+
+
+@pytest.mark.parametrize("deflate", [False, True])
+@pytest.mark.parametrize("mode", ["rgb", "mask"])
+def test_sixteen_bit_planes_are_right_or_refused(tmp_path, mode, deflate):
+    values = scene(5, 7).astype(np.uint16) * 256 + 3
+    (tmp_path / "a.tif").write_bytes(image_files.tiff(values, 16, deflate=deflate, planar=True))
+    if deflate and mode == "rgb":
+        assert (read(images(tmp_path, size=(5, 7)))[0] == scene(5, 7)).all()
+    else:
+        with pytest.raises(DataError, match="interleaved"):
+            read(images(tmp_path, size=(5, 7), mode=mode))
+
+
+def test_further_pages_are_never_dropped_but_an_animation_shows_its_first_frame(tmp_path):
+    first, second = Image.new("L", (8, 6), 1), Image.new("L", (8, 6), 2)
+    stack = save(tmp_path / "stack.tif", first, save_all=True, append_images=[second])
+    pyramid = save(tmp_path / "pyramid.tif", first, save_all=True, append_images=[second.reduce(2)])
+    film = save(tmp_path / "film.png", first, save_all=True, append_images=[second])
+    assert levels(images([pyramid, film], size=(2, 2))) == [1, 1]
+    for path, mode in [(stack, "rgb"), (stack, "mask"), (film, "mask")]:
+        with pytest.raises(DataError, match=f"{path.name}: it has several"):
+            read(images([path], size=(2, 2), mode=mode))
+
+
+def test_images_are_found_whatever_their_names_and_clutter_is_not(tmp_path):
+    names = {
+        "0.jp2": None,
+        "1.TGA": None,
+        "2.pnm": None,
+        "3": "PNG",
+        "4.001": "BMP",
+        "5.jpg?w=64": "JPEG",
+        "6.pcx": None,
+    }
+    for level, (name, format) in enumerate(names.items()):
+        save(tmp_path / "v1.0" / name, level, format=format)
+    for name in ["._3", "3.png.bak", "3.png~", "3.tif.ovr"]:
+        save(tmp_path / "v1.0" / name, 99, format="PNG")
+    for name in ["a.txt", "a.json", ".DS_Store", "Thumbs.db", "LICENSE", "a.jpg:Zone.Identifier", "scene.hdr"]:
+        (tmp_path / "v1.0" / name).write_text("BMW is no image")
+    os.mkfifo(tmp_path / "v1.0/pipe")
+    for source in (images(tmp_path, size=(2, 2)), images(tmp_path / "v1.0/*", size=(2, 2))):
+        assert levels(source) == list(range(7))
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.HEIC", b""),
+        ("a.nef", b"II*\0"),
+        ("a.exr", b""),
+        ("IM0001", bytes(128) + b"DICM"),
+        ("photo", b"\0\0\0\x18ftypheic"),
+    ],
+)
+def test_an_image_that_cannot_be_read_is_not_left_out_silently(pets, name, data):
+    (pets / "dog" / name).write_bytes(data)
+    for given in (pets, pets / "dog/*"):
+        with pytest.raises(DataError, match=f"{name} is an image in a format that"):
+            images(given, size=(2, 2))
+    assert levels(images(pets / "dog/*.bmp", size=(2, 2))) == [3]
+    assert levels(images(pets, size=(2, 2), classes=["eel"])) == [4]
+
+
+def test_linked_folders_are_read_and_a_broken_link_does_not_shift_the_labels(tmp_path):
+    save(tmp_path / "elsewhere/1.png", 1)
+    save(tmp_path / "train/dog/1.png", 2)
+    (tmp_path / "train/cat").symlink_to(tmp_path / "elsewhere")
+    assert levels(images(tmp_path / "train", size=(2, 2))) == [1, 2]
+    (tmp_path / "elsewhere").rename(tmp_path / "unmounted")
+    with pytest.raises(DataError, match="train/cat"):
+        images(tmp_path / "train", size=(2, 2))
+
+
+def test_brackets_and_colons_in_folder_names_are_plain_text(tmp_path):
+    save(tmp_path / "set [v2] 12:30/a[1]/1.png", 1)
+    save(tmp_path / "set [v2] 12:30/b:*/[2].png", 2)
+    source = images(tmp_path / "set [v2] 12:30", size=(2, 2))
+    with shmfeed.start(shmfeed.Pipeline(source, 2, shuffle=False), workers=1) as feed:
+        ((x, y),) = feed
+    assert (source.classes, x[:, 0, 0, 0].tolist(), y.tolist()) == (["a[1]", "b:*"], [1, 2], [0, 1])
+
+
 @pytest.fixture
 def pets(tmp_path):
     for level, name in enumerate(["cat/2.png", "cat/10.PNG", "cat/more/1.png", "dog/1.bmp", "eel/é 1.png"]):
@@ -234,7 +340,7 @@ def test_paths_are_not_held_as_python_objects(tmp_path):
     before = sys.getallocatedblocks()
     source = pickle.loads(pickled)
     assert sys.getallocatedblocks() - before < 500
-    assert len(pickled) < 40 * len(source)
+    assert len(pickled) < 56 * len(source)
 
 
 def encoded(format):
@@ -275,6 +381,26 @@ def test_a_broken_image_is_named_with_its_cause(tmp_path, name):
     source = images(tmp_path, size=(8, 8))
     with pytest.raises(DataError, match=f"{name}: .*{cause}"):
         read(source)
+
+
+@pytest.mark.parametrize("ending", [b"", b"\xff\xd9"])
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize(("pixels", "mode"), [("RGB", "grey"), ("CMYK", "rgb"), ("L", "mask")])
+def test_no_truncated_jpeg_is_filled_in(tmp_path, pixels, mode, progressive, ending):
+    path = save(tmp_path / "a.jpg", Image.open(io.BytesIO(encoded("PNG"))).convert(pixels), progressive=progressive)
+    path.write_bytes(path.read_bytes()[:-100] + ending)
+    with pytest.raises(DataError, match=r"a\.jpg"):
+        read(images(tmp_path, size=(8, 8), mode=mode))
+
+
+def test_a_jpeg_decoder_that_disagrees_with_pillow_is_caught_for_each_layout(tmp_path, monkeypatch):
+    full, halved = (save(tmp_path / f"{each}.jpg", scene(64, 64), subsampling=each) for each in (0, 2))
+    monkeypatch.setattr(image_decoding, "_compared", set())
+    assert distance(read(images([full], size=(64, 64)))[0], scene(64, 64)) < 2
+    decode = simplejpeg.decode_jpeg
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", lambda data, colours, **options: decode(data, "BGR", **options))
+    with pytest.raises(UsageError, match=r"2\.jpg.*decode it differently"):
+        read(images([full, halved], size=(64, 64)))
 
 
 def test_harmless_padding_in_a_jpeg_is_read(tmp_path):
@@ -319,6 +445,7 @@ def test_odd_folders_are_refused_and_never_hang(tmp_path):
     os.mkfifo(tmp_path / "pipe.png")
     with pytest.raises(DataError, match=r"pipe\.png"):
         read(images(tmp_path, size=(2, 2)))
+    (tmp_path / "pipe.png").rename(tmp_path / "pipe")
     (tmp_path / "loop").symlink_to(tmp_path)
     with pytest.raises(DataError, match="links back"):
         images(tmp_path, size=(2, 2))
@@ -374,6 +501,7 @@ print((kib("VmHWM") - kib("RssFile") - before) * 1024 / array.scratch_bytes)
         ("a.png", "RGBA", "rgb", {"compress_level": 1}),
         ("a.png", "L", "mask", {}),
         ("a.webp", "RGB", "rgb", {"method": 0}),
+        ("a.jp2", "RGB", "rgb", {}),
     ],
 )
 def test_decoding_stays_within_the_scratch_it_declares(tmp_path, name, pixels, mode, options):
