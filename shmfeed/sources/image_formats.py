@@ -17,15 +17,17 @@ def _extensions(names: str) -> frozenset[str]:
 
 # Pillow knows more, and hands some of them to outside programs.
 COMMON_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
+# Pillow does not tell how these store their values, so they are not read as masks.
+PICTURE_FORMATS = ("DDS", "BLP", "ICNS", "CUR", "ICO", "XPM", "IM")
 # Their plugins are slow to import. TGA has no signature, so it comes last.
-RARE_FORMATS = ("AVIF", "JPEG2000", "QOI", "PCX", "SGI", "SUN", "DDS", "PSD", "DIB", "ICO", "TGA")
+RARE_FORMATS = ("AVIF", "JPEG2000", "QOI", "PCX", "SGI", "SUN", "PSD", "DIB", "XBM", "MSP", *PICTURE_FORMATS, "TGA")
 READABLE = _extensions(
-    "jpg jpeg jpe jfif jif pjpeg mpo png apng webp bmp dib tif tiff gif pbm pgm ppm pnm pfm "
-    "avif jp2 j2k j2c jpc jpf jpx qoi pcx sgi ras sr dds psd ico tga"
+    "jpg jpeg jpe jfif jif pjpeg mpo png apng webp bmp dib tif tiff gif pbm pgm ppm pnm pfm avif jp2 "
+    "j2k j2c jpc jpf jpx qoi pcx sgi ras sr psd xbm msp dds blp icns cur ico xpm im tga icb vda vst"
 )
 # Many cameras' raw files look like a TIFF, of which Pillow would read the thumbnail.
 UNREADABLE = _extensions(
-    "heic heif hif jxl jxr exr pam svg eps wmf emf xcf psb icns cur xbm xpm blp msp pcd im dcm dicom fits svs ndpi "
+    "heic heif hif jxl jxr exr pam svg eps wmf emf xcf psb dcx dcm dicom fits svs ndpi "
     "dng cr2 cr3 crw nef nrw arw orf rw2 raf pef srw"
 )
 # These are never opened: what usually lies beside images, and then backups, thumbnails and overviews of them.
@@ -36,7 +38,7 @@ CLUTTER = _extensions(
 # How a file with any other name is known for an image.
 _READABLE_START = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0{4}|II[*+]\0|MM\0[*+]|P[1-6]\s+[#\d]|"
-    rb"....ftypavi[fs]|\0\0\0\x0cjP  |\xff\x4f\xff\x51|qoif|8BPS\0\x01|DDS \x7c",
+    rb"....ftypavi[fs]|\0\0\0\x0cjP  |\xff\x4f\xff\x51|qoif|8BPS\0\x01|DDS \x7c|\x01\xda[\0\x01][\x01\x02]",
     re.DOTALL,
 )
 _UNREADABLE_START = re.compile(
@@ -124,7 +126,7 @@ def _identify(file: BinaryIO) -> Any:
     except pillow().UnidentifiedImageError:
         if bytes_at(file, 0, 4) in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"):
             raise UnknownTiffError('it is damaged, or has a type of pixel that at most mode="mask" reads') from None
-        raise ValueError(f"it has no sound header of {', '.join([*COMMON_FORMATS, *formats])}") from None
+        raise ValueError(f"it has no sound header of {', '.join(COMMON_FORMATS)} or a rarer format") from None
 
 
 def check_size(width: int, height: int) -> None:

@@ -46,8 +46,8 @@ class Mask:
     """A file that Pillow opens."""
 
     def __init__(self, image: Any, file: BinaryIO) -> None:
-        if image.format in ("ICO", "DDS"):
-            raise ValueError(f"{image.format} files have no plain stored values. Save the mask as PNG")
+        if image.format in formats.PICTURE_FORMATS:
+            raise ValueError(f"the stored values of {image.format} files cannot be read. Save the mask as PNG")
         self.image, self.file = image, file
         self.pixels = image.width * image.height
         self.palette = image.mode in ("P", "PA")

@@ -93,6 +93,10 @@ def test_exif_orientation_is_applied_once(tmp_path, extension, orientation):
         ("a.gif", "P", {}),
         ("a.ppm", "RGB", {}),
         ("a.Tiff", "RGBA", {"compression": "tiff_lzw"}),
+        ("a.ico", "RGBA", {"sizes": [(50, 30)]}),
+        ("a.dds", "RGB", {}),
+        ("a.xbm", "1", {}),
+        ("a.rgb", "RGB", {}),
         ("really_a_png.jpg", "RGB", {"format": "PNG"}),
     ],
 )
