@@ -113,7 +113,7 @@ def start(
         memory: The budget for the server, its workers and the arena, as bytes or text such as "512MiB".
         name: Lets other processes `connect` to the server while it lasts.
         timeout: The seconds that one task may take before its worker is replaced.
-        rank: This process's share of the batches, or "auto" to read it from the launcher.
+        rank: This process's share of the batches, or "auto" to take it from the framework or the launcher.
         world_size: The number of ranks.
     """
     if not isinstance(pipeline, Pipeline):
@@ -124,7 +124,7 @@ def start(
     view = ranks.resolve(rank, world_size)
     server, connection = spawn(configure(pipeline, workers, memory, name, timeout), owned=True)
     try:
-        return Feed(connection, view, lambda: _stop(server, connection))
+        return Feed(connection, view, lambda: _stop(server, connection), rank)
     except BaseException:
         _stop(server, connection)
         raise

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from commands import DEPLOY, loopback_only, script, with_tools
 
+pytestmark = pytest.mark.heavy
 ROWS, EPOCHS = 53, 2
 
 
@@ -41,7 +42,7 @@ def run_together(folder, *launches):
 
 def assert_each_row_once_an_epoch(path):
     counts = np.load(path)
-    np.testing.assert_allclose(counts, np.arange(1, EPOCHS + 1)[:, None].repeat(ROWS, 1), atol=1e-4)
+    np.testing.assert_allclose(counts, np.arange(1, EPOCHS + 1)[:, None].repeat(ROWS, 1), atol=1e-4, err_msg=path.name)
 
 
 DDP = f"""
@@ -174,3 +175,69 @@ def test_a_custom_loop_under_multi_worker_mirrored_strategy(tmp_path, offline):
     run_together(tmp_path, *((command, {"TF_CONFIG": config}) for config in configs))
     for worker in range(2):
         assert_each_row_once_an_epoch(tmp_path / f"counts{worker}.npy")
+
+
+KERAS_PROCESSES = f"""
+import jax
+
+rank, address = int(sys.argv[1]), "127.0.0.1:29500"
+jax.config.update("jax_cpu_collectives_implementation", "gloo")
+rows = np.arange({ROWS}, dtype="i4"), np.full(({ROWS}, 1), 100, "f4")
+
+def start(source=rows, batch_size=4, pipeline={{}}, **options):
+    return shmfeed.start(shmfeed.Pipeline(source, batch_size, shuffle=True, **pipeline), workers=1, **options)
+
+early = start()
+jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
+import keras
+from keras.distribution import DataParallel, DeviceMesh, LayoutMap, ModelParallel
+
+def fit(name, feed, spread=None, together=1, **options):
+    keras.distribution.set_distribution(spread or DataParallel())
+    model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding({ROWS}, 1, "zeros")])
+    loss = keras.losses.MeanAbsoluteError(reduction="sum")
+    model.compile(keras.optimizers.SGD(1.0), loss, steps_per_execution=together)
+    counts = []
+    note = lambda *_: counts.append(np.array(model.weights[0].value.addressable_data(0))[:, 0])
+    with feed:
+        callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=note)]
+        model.fit(feed.keras(), epochs={EPOCHS}, callbacks=callbacks, verbose=0, **options)
+    np.save(f"{{name}} {{rank}}", counts)
+
+def mesh(shape, names):
+    return ModelParallel(layout_map=LayoutMap(DeviceMesh(shape, names, jax.devices())), batch_dim_name="batch")
+
+def refusal(action):
+    try:
+        action()
+    except shmfeed.UsageError as error:
+        return str(error)
+    return "accepted"
+
+devices = jax.local_device_count()
+fit("no rank", early, validation_data=start().keras())
+fit("odd batches", start(batch_size=3, rank="auto"))
+fit("steps together", start(rank=rank, world_size=2), together=3)
+uneven = [(rows[0][part], rows[1][part]) for part in np.split(np.arange({ROWS}), [8, 11, 19, 27, 45])]
+fit("whole batches", start(shmfeed.batches(uneven), None))
+fit("one replica", start(rank=rank, world_size=2), mesh((1, 2 * devices), ["batch", "model"]))
+fit("batch axis last", start(rank="auto"), mesh((2, devices), ["model", "batch"]))
+fit("batch axis first", start(), mesh((2, devices), ["batch", "model"]))
+
+assert "lost or repeated" in refusal(lambda: fit("", start(rank=1 - rank, world_size=2)))
+ragged = {{"map_batch": lambda x, y: (x, y.repeat(x[0] + 1, 1))}}
+assert "cannot join" in refusal(lambda: fit("", start(pipeline=ragged)))
+assert "a second time" in refusal(start(rank="auto").tf_dataset)
+"""
+
+
+@needs("jax")
+@pytest.mark.parametrize("devices", [1, 2])
+def test_fit_under_a_keras_distribution_on_two_processes(tmp_path, offline, devices):
+    command = [*offline, sys.executable, script(tmp_path / "train.py", KERAS_PROCESSES)]
+    variables = {"KERAS_BACKEND": "jax", "JAX_NUM_CPU_DEVICES": str(devices)}
+    run_together(tmp_path, *(([*command, rank], variables) for rank in range(2)))
+    results = sorted(tmp_path.glob("*.npy"))
+    assert len(results) == 2 * 7
+    for path in results:
+        assert_each_row_once_an_epoch(path)

@@ -65,7 +65,11 @@ def feed():
 @settings(seeded, max_examples=300)
 @given(st.dictionaries(st.sampled_from(["version", "epoch", "position", "pipeline", "witness"]), plain, max_size=2))
 def test_a_damaged_position_is_refused_or_gives_the_end_of_an_epoch(feed, damage):
-    with suppress(shmfeed.ShmfeedError):
-        saved = feed.state_dict() | {"epoch": 0, "position": 0} | damage
+    saved = feed.state_dict() | {"epoch": 0, "position": 0} | damage
+    try:
         feed.load_state_dict(saved)
-        assert [row for batch in feed for row in batch] == joined(feed.epoch(saved["epoch"]))[saved["position"] :]
+    except shmfeed.UsageError:
+        return
+    # The last of the four batches has 6 rows, and counts as 8.
+    assert saved["position"] <= 30 or saved["position"] == 32
+    assert [row for batch in feed for row in batch] == joined(feed.epoch(saved["epoch"]))[saved["position"] :]

@@ -16,9 +16,10 @@ from typing import Any
 import msgspec
 
 from shmfeed import protocol, runtime
-from shmfeed.client import ranks, state
+from shmfeed.client import lightning_frames, ranks, state
 from shmfeed.client.connection import Connection
-from shmfeed.client.cursor import END, Cursor, Position, Record, log
+from shmfeed.client.cursor import END, Cursor, Position, Record
+from shmfeed.client.steps import STEP_LIMIT, Steps
 from shmfeed.errors import DataError, ServerError, UnknownLengthError, UsageError, import_extra
 from shmfeed.protocol import Stats, View
 
@@ -30,19 +31,26 @@ class Pass:
     again: bool = False
     taken: int = 0
     complete: bool = False
+    #: Whether a trainer runs it as one of its epochs. It is then no peek, and ends at the same step in every rank.
+    by_trainer: bool = False
+
+    @property
+    def is_spent(self) -> bool:
+        return self.complete or self.by_trainer
 
 
 class Feed:
     """Batches from a server. Each is the receiver's own: it is writable, and never changes while it is held."""
 
-    def __init__(self, connection: Connection, view: View, close: Callable[[], None]) -> None:
-        self._connection, self._view, self.info = connection, view, connection.info
+    def __init__(
+        self, connection: Connection, view: View, close: Callable[[], None], rank: int | str | None = 0
+    ) -> None:
+        """`view` is the share to start with, and `rank` the argument from which it was resolved."""
+        self._connection, self.info = connection, connection.info
         self._close = weakref.finalize(self, close)
         self._record, self._lock = Record(), threading.Lock()
-        self._parked: Cursor | None = None
-        self._steps: dict[int, int] = {}
-        #: The first batch of the latest pass over an object with hooks, by its epoch.
-        self._witnesses: dict[int, state.Witness] = {}
+        self._follower = ranks.Follower(rank, view)
+        self._steps = Steps(connection, self._record, view)
         #: After the last batch handed out.
         self.position = Position(0)
         self._pass: Pass | None = None
@@ -53,18 +61,6 @@ class Feed:
         #: Whether that was loaded, and not reached by training. And the `fit` that is under way, if any.
         self.loaded = False
         self.fitting: Any = None
-        if self.info.hooked and view.world_size > 1 and not connection.shared:
-            raise UsageError(
-                "An object with epoch hooks may have shuffled itself differently in each rank. Run it once, with "
-                "`shmfeed serve`, and use shmfeed.connect in each rank."
-            )
-        if view.world_size > 1 and not self.info.known_length:
-            raise UsageError(
-                "Several ranks need equal steps, but this generator's length is unknown. "
-                "Give shmfeed.generator(fn, steps=N), with N a multiple of the world size."
-            )
-        if view.world_size > 1 or not self.info.counts:
-            self.count()
 
     def __enter__(self) -> "Feed":
         return self
@@ -81,7 +77,7 @@ class Feed:
 
     def close(self) -> None:
         """Let go of the server. Batches that are still held stay as they are."""
-        self._parked = None
+        self._steps.park(None)
         self._close()
 
     def __bool__(self) -> bool:
@@ -91,28 +87,38 @@ class Feed:
         """This rank's steps in a whole epoch."""
         if not self.info.known_length:
             raise UnknownLengthError("A generator's length is unknown. Give shmfeed.generator(fn, steps=N) for one.")
+        self.follow_group(reading=False)
         return self.count()
 
     def count(self, base: int = 0) -> int:
         """The steps of an epoch from position `base`. Where that is unknown, those of epoch 0, by a pass over it."""
-        if base not in self._steps:
-            if self.info.counts and not self._steps:
-                log.warning("shmfeed: counting the steps of an epoch, in one pass over the source.")
-            view = View(self._view.rank, self._view.world_size, base)
-            self._steps[base] = self._connection.ask(lambda number: protocol.Measure(number, view))
-        return self._steps[base]
+        return self._steps.count(base)
+
+    # ---- Ranks
+
+    @property
+    def view(self) -> View:
+        return self._steps.view
+
+    def follow_group(self, *, reading: bool) -> None:
+        """Take the share that this process has by now. Every position keeps its meaning in rows."""
+        view = self._follower.share(reading=reading)
+        if view is None or view == self.view:
+            return
+        before, steps = self._steps, Steps(self._connection, self._record, view)
+
+        def moved(at: Position) -> Position:
+            return steps.after_rows(at.epoch, before.rows_before(at))
+
+        at = self.position
+        if self._pass:
+            # No rank has trained on a pass that was left unfinished outside the group.
+            at = Position(self._pass.start.epoch + 1) if self._pass.is_spent else self._pass.start
+        self.position, self.trained = moved(at), moved(self.trained)
+        self._steps, self._pass = steps, None
+        before.park(None)
 
     # ---- Passes
-
-    def _cursor(self, at: Position, repeat: bool) -> Cursor:
-        self._connection.check()
-        with self._lock:
-            cursor, self._parked = self._parked, None
-        if cursor and cursor.repeat == repeat and cursor.seek(at):
-            return cursor
-        if cursor:
-            cursor.close()
-        return Cursor(self._connection, self._record, self._view, at, repeat)
 
     def read(
         self, at: Position, *, repeat: bool = False, plain: bool = False, track: bool = False
@@ -122,21 +128,22 @@ class Feed:
         With `repeat`, the same epoch is read ahead again, and not the next. Only a `plain` loop may pass over
         a batch that failed whole. With `track`, the feed's own position follows.
         """
-        cursor: Cursor | None = self._cursor(at, repeat)
+        steps = self._steps
+        cursor: Cursor | None = steps.cursor(at, repeat)
         assert cursor is not None
         end = at
         try:
             while (batch := cursor.next()) is not END:
                 end = Position(cursor.epoch, cursor.step, cursor.base)
-                if batch is None and not (plain and self._view.world_size == 1):
+                if batch is None and not (plain and steps.view.world_size == 1):
                     raise DataError(
                         f"Every sample of step {cursor.step - 1} in epoch {cursor.epoch} failed, and only a plain "
                         "loop on one rank may pass over a step. Fix the data, or use larger batches. "
                         f"{self._record.last_report}"
                     )
                 if self.info.hooked and batch is not None and cursor.step == at.step + 1:
-                    self._note_witness(at, batch)
-                if self.info.counts and self.info.known_length and self._steps and cursor.step == self.count(at.base):
+                    steps.note_witness(at, batch)
+                if self.info.counts and steps.is_counted and cursor.step == steps.count(at.base):
                     # The end comes in a notice of its own, which a loop that stops here would never take.
                     cursor.at_end()
                 if track:
@@ -144,6 +151,14 @@ class Feed:
                 if batch is not None:
                     yield batch
                     del batch
+                # A look at the first batch is what comes before a group is made.
+                if plain and cursor.step == at.step + 1:
+                    self.follow_group(reading=True)
+                if steps is not self._steps:
+                    raise UsageError(
+                        "This pass began before the process joined its group, so it has other ranks' rows too. "
+                        "Start a new pass once the group exists."
+                    )
             if track:
                 self.position = cursor.position
         except GeneratorExit:
@@ -153,9 +168,8 @@ class Feed:
             cursor = None
             raise
         finally:
-            # Its read-ahead serves the next pass, if that starts where this one stopped.
             if cursor and cursor.close.alive and not self._connection.closed:
-                self._parked = cursor
+                steps.park(cursor)
         return end
 
     def __iter__(self) -> Iterator[Any]:
@@ -163,11 +177,17 @@ class Feed:
         return self.passes(plain=True)
 
     def passes(self, *, plain: bool) -> Iterator[Any]:
+        self.follow_group(reading=True)
+        lightning = lightning_frames.calling()
+        if lightning and lightning.direct and lightning.trainer.training:
+            self._catch_up(lightning)
         if self.is_resuming:
-            self.position = self._past_end(self.position)
+            self.position = self._steps.past_end(self.position)
         with self._lock:
             this = self._pass = self._next_pass()
             self.position = this.start
+        # Where the length is unknown, Lightning takes a batch ahead from iterators that it then drops.
+        this.by_trainer = lightning is not None and lightning.direct and self.info.known_length
         with closing(self.read(this.start, plain=plain, track=True)) as batches:
             for batch in batches:
                 this.taken += 1
@@ -176,6 +196,15 @@ class Feed:
                 del batch
         this.complete = True
 
+    def _catch_up(self, lightning: lightning_frames.Call) -> None:
+        """Go on to where the Trainer is, if this feed is behind it."""
+        saved = lightning.unrestored_state(self)
+        reached = self.position.epoch, self._steps.rows_before(self.position)
+        if saved and saved.get("pipeline") == self.info.identity and reached <= (saved["epoch"], saved["position"]):
+            self.load_state_dict(saved)
+        if self.position.epoch < lightning.trainer.current_epoch:
+            self.go_to(Position(lightning.trainer.current_epoch), loaded=False)
+
     @property
     def is_resuming(self) -> bool:
         """Whether the next pass starts in mid-epoch."""
@@ -183,15 +212,17 @@ class Feed:
 
     def _next_pass(self) -> Pass:
         """Where a pass starts follows from how far the one before it got."""
-        before, several = self._pass, self._view.world_size > 1
+        before, several = self._pass, self.view.world_size > 1
         if before is None:
             return Pass(self.position)
-        if not before.complete and several and before.again:
+        if before.is_spent:
+            return Pass(Position(before.start.epoch + 1))
+        if several and before.again:
             raise UsageError(
                 "Two passes in a row were left unfinished, so ranks could fall out of step, or never get "
                 "past this epoch. Choose the epoch yourself: for batch in feed.epoch(e)."
             )
-        if not before.complete and (several or (before.taken <= 1 and not before.again)):
+        if several or (before.taken <= 1 and not before.again):
             return Pass(before.start, again=True)
         return Pass(Position(before.start.epoch + 1))
 
@@ -201,76 +232,58 @@ class Feed:
             at = Position(operator.index(epoch), operator.index(start))
         except TypeError:
             at = Position(-1)
-        if not 0 <= min(at) <= max(at) < 1 << 36:
+        if not 0 <= min(at) <= max(at) < STEP_LIMIT:
             raise UsageError(f"epoch and start must be whole numbers from 0 up, but are {epoch!r} and {start!r}.")
-        if at.step and not self.info.counts and at.step > len(self):
-            raise UsageError(f"start={start} is past the end: an epoch has {len(self)} steps.")
-        return self.read(at, plain=True)
+        self.follow_group(reading=True)
+        if at.step and self._steps.is_end(at) and self._steps.is_end(Position(at.epoch, at.step - 1)):
+            length = self.count() if self._steps.is_counted else "fewer"
+            raise UsageError(f"start={start} is past the end: epoch {epoch} has {length} steps.")
+        return self._read_in_group(at)
+
+    def _read_in_group(self, at: Position) -> Iterator[Any]:
+        self.follow_group(reading=True)
+        yield from self.read(at, plain=True)
 
     # ---- Saved positions
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, as small JSON data."""
-        return self.save(self.position)
+        lightning = lightning_frames.calling()
+        return self.save(self._trained_by(lightning) if lightning and lightning.direct else self.position)
+
+    def _trained_by(self, lightning: lightning_frames.Call) -> Position:
+        at = self.position
+        # With `limit_train_batches`, Lightning's epoch ends before ours.
+        if lightning.trainer.is_last_batch:
+            return at if at == Position(at.epoch) else Position(at.epoch + 1)
+        if self._pass is None or not lightning.batches_ahead:
+            return at
+        start = self._pass.start
+        handed_out = at.step if at.epoch == start.epoch else start.step + self._pass.taken
+        return start._replace(step=handed_out - lightning.batches_ahead)
 
     def save(self, at: Position) -> dict[str, Any]:
-        position, witness = self._rows_before(at), None
-        if self.info.hooked and position:
-            try:
-                witness = state.Witness(position, self._digest_at(at.epoch, position))
-            except (ServerError, UsageError):
-                # The server is gone, which is when a position is needed most.
-                if (witness := self._witnesses.get(at.epoch)) is None:
-                    raise
+        position = self._steps.rows_before(at)
+        witness = self._steps.witness(at.epoch, position) if self.info.hooked and position else None
         saved = state.State(state.VERSION, at.epoch, position, self.info.identity, witness)
         return json.loads(msgspec.json.encode(saved))  # type: ignore[no-any-return]
-
-    def _rows_before(self, at: Position) -> int:
-        return at.base + at.step * self.info.unit * self._view.world_size
-
-    def _note_witness(self, at: Position, batch: Any) -> None:
-        # The last step's batches depend on the world size.
-        if self._view.world_size == 1 or at.step + 1 < self.count(at.base):
-            position = self._rows_before(at) + self._view.rank * self.info.unit
-            self._witnesses = {at.epoch: state.Witness(position, state.digest(batch))}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Make the next pass, or the next `fit`, go on from a saved position. The world size may differ."""
         loaded = state.load(saved, self.info.identity)
-        if loaded.witness and loaded.witness.digest != self._digest_at(loaded.epoch, loaded.witness.position):
+        self.follow_group(reading=False)
+        at = self._steps.after_rows(loaded.epoch, loaded.position)
+        if loaded.witness and loaded.witness.digest != self._steps.digest_at(loaded.epoch, loaded.witness.position):
             raise UsageError(
                 "The source's next item is not the one that followed when this position was saved: it has "
                 "reordered itself. Seed it before it is made (`shmfeed serve` does), or start at a new epoch."
             )
-        steps, off_step = divmod(loaded.position, self.info.unit * self._view.world_size)
-        at = Position(loaded.epoch, steps)
-        # A short tail has joined the round before, so the last step may start earlier than `steps` says.
-        if off_step or (self._view.world_size > 1 and steps >= self.count()):
-            at = Position(loaded.epoch, 0, loaded.position)
-        if at.base and self._view.world_size > 1:
-            self.count(at.base)
-        self.go_to(self._past_end(at), loaded=True)
+        self.go_to(at, loaded=True)
         self.trained_steps = 0
-
-    def _past_end(self, at: Position) -> Position:
-        """The next epoch, where `at` is after the last batch of one whose end is learnt only by reaching it."""
-        if not self.info.counts or at == Position(at.epoch):
-            return at
-        cursor = self._cursor(at, False)
-        at, self._parked = Position(at.epoch + 1) if cursor.at_end() else at, cursor
-        return at
 
     def go_to(self, at: Position, *, loaded: bool) -> None:
         self.position, self.trained, self.loaded = at, at, loaded
         self._pass = None
-
-    def _digest_at(self, epoch: int, position: int) -> str:
-        cursor = Cursor(self._connection, self._record, View(), Position(epoch, 0, position), True)
-        try:
-            batch = cursor.next()
-        finally:
-            cursor.close()
-        return state.digest(() if batch is None or batch is END else batch)
 
     def stats(self) -> Stats:
         """The server's processes, counts and memory, and where its time went."""
@@ -330,12 +343,12 @@ def dial(name: str, wait: float, *, observer: bool = False) -> Connection:
 def connect(name: str, *, rank: int | str | None = None, world_size: int | None = None, wait: float = 60) -> Feed:
     """A feed from the named server, for which it waits up to `wait` seconds.
 
-    `rank="auto"` reads the rank and the world size from torchrun, Slurm, MPI or TF_CONFIG.
+    `rank="auto"` takes the rank and the world size from the framework, or else from the launcher.
     """
     view, connection = ranks.resolve(rank, world_size), dial(name, wait)
     close = partial(connection.close, keep_leases=True)
     try:
-        return Feed(connection, view, close)
+        return Feed(connection, view, close, rank)
     except BaseException:
         close()
         raise

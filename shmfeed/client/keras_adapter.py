@@ -14,7 +14,7 @@ from typing import Any
 import keras
 
 from shmfeed import nest
-from shmfeed.client import keras_frames, shapes
+from shmfeed.client import keras_frames, keras_mesh, shapes
 from shmfeed.client.cursor import Position
 from shmfeed.client.feed import Feed
 from shmfeed.client.keras_frames import Call
@@ -85,6 +85,7 @@ class Run:
 
     def __init__(self, feed: Feed, call: Call) -> None:
         self.feed, self._training = feed, call.kind == "fit"
+        feed.follow_group(reading=True)
         if call.kind == "predict" and feed.info.reorders:
             raise UsageError(
                 f"This feed {feed.info.reorders}, so predictions would not line up with the rows. Give predict a "
@@ -104,7 +105,7 @@ class Run:
         self._began: int | None = None
         self._fields: dict[str, shapes.Field] | None = None
         self._model = call.model
-        _replicate_uneven_batches()
+        self._mesh = keras_mesh.prepare(call.model.steps_per_execution)
         self._reader = self._place(call) if self._training else Reader(feed, Position(0), joined=False, repeat=True)
 
     def _place(self, call: Call) -> Reader:
@@ -175,6 +176,18 @@ class Run:
 
     def batches(self) -> Iterator[Any]:
         """One of Keras's iterators. It takes its place at its first batch, since Keras makes some ahead of time."""
+        if self._mesh:
+            return self._mesh.evened(self._batches(), self._may_differ)
+        return self._batches()
+
+    def _may_differ(self, first: int, steps: int) -> bool:
+        """Whether the ranks' batches may differ in shape, in any of these steps of an iterator."""
+        if not self.feed.info.fixed_shapes:
+            return True
+        places = (self._reader.locate(self._offset + index) for index in range(first, first + steps))
+        return any(at.step + 1 >= self.feed.count(at.base) for at in places)
+
+    def _batches(self) -> Iterator[Any]:
         reader, offset = self._reader, self._offset
         for index in count() if self.num_batches is None else range(self.num_batches):
             try:
@@ -201,21 +214,6 @@ class Run:
             for shape, dtype in self._fields.values()
         )
         return nest.unflatten([None] if self._structure is None else self._structure, arrays)
-
-
-def _replicate_uneven_batches() -> None:
-    """JAX cannot shard a short batch that does not divide among the devices. Each then computes all of it."""
-    spread = keras.distribution.distribution()
-    if spread is None or keras.backend.backend() != "jax" or spread._is_multi_process:
-        return
-    sharded, mesh = type(spread).get_data_layout, spread.device_mesh
-    devices = dict(zip(mesh.axis_names, mesh.shape, strict=True)).get(spread.batch_dim_name, 1)
-
-    def layout(shape: tuple[int, ...]) -> Any:
-        uneven = shape and shape[0] and shape[0] % devices
-        return keras.distribution.TensorLayout([None] * len(shape), mesh) if uneven else sharded(spread, shape)
-
-    spread.get_data_layout = layout
 
 
 def _loosened(structure: nest.Structure, fields: dict[str, shapes.Field], model: Any) -> dict[str, shapes.Field]:
@@ -251,10 +249,11 @@ class FeedDataset(keras.utils.PyDataset):  # type: ignore[misc]
 
     def __init__(self, feed: Feed) -> None:
         super().__init__()
-        self._feed = feed
+        self._feed, self._view = feed, feed.view
         self._reader, self._finished = Reader(feed, Position(0), joined=False), False
 
     def __len__(self) -> int:
+        self._feed.follow_group(reading=False)
         return self._feed.count()
 
     @property
@@ -274,10 +273,15 @@ class FeedDataset(keras.utils.PyDataset):  # type: ignore[misc]
         raise UsageError("The feed has workers of its own. Set them with shmfeed.start(pipeline, workers=N).")
 
     def __getitem__(self, index: int) -> Any:
-        if not 0 <= index < len(self):
+        self._feed.follow_group(reading=True)
+        length = self._feed.count()
+        if not 0 <= index < length:
             raise IndexError(index)
+        if self._view != self._feed.view:
+            self._reader.close()
+            self._view = self._feed.view
         if self._finished and index == 0:
             self._reader.close()
             self._reader = Reader(self._feed, Position(self._reader.origin.epoch + 1), joined=False)
-        self._finished = index == len(self) - 1
+        self._finished = index == length - 1
         return self._reader.get(index)

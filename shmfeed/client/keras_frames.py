@@ -77,6 +77,16 @@ def adapter_being_made(dataset: object) -> Any:
     return adapter
 
 
+def epoch_iterator_being_made() -> Any:
+    """The EpochIterator whose constructor is on this thread's stack."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__") != "keras.src.trainers.epoch_iterator":
+        frame = frame.f_back
+    if frame is None or not hasattr(frame.f_locals.get("self"), "_get_iterator"):
+        raise unsupported("its EpochIterator is another")
+    return frame.f_locals["self"]
+
+
 def take_over(adapter: Any, run: Any) -> None:
     """Have the adapter read from `run`. Its own iterator would shuffle, and shard, what is already so."""
     # A copy's methods, or a reference cycle would keep the run's stream open until the next garbage collection.

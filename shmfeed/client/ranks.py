@@ -1,56 +1,43 @@
-"""This process's rank, as given or as its launcher set it."""
+"""Which share of the data a feed takes, from what it was given, the launcher and the framework.
 
-import json
+A feed is often made before its framework has formed a group, so the question is put again whenever it is used.
+"""
+
 import operator
-import os
 
+from shmfeed.client import groups
+from shmfeed.client.groups import Group
+from shmfeed.client.launchers import launched
 from shmfeed.errors import UsageError
 from shmfeed.protocol import MAX_RANKS, View
 
-# The innermost launcher comes first: torchrun is often started by srun. Slurm's count is that of the step, since
-# a batch script has SLURM_NTASKS too and is only one process.
-LAUNCHERS = (
-    ("torchrun", "RANK", "WORLD_SIZE"),
-    ("mpirun", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("mpiexec", "PMI_RANK", "PMI_SIZE"),
-    ("Slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
-    ("Slurm", "SLURM_PROCID", "SLURM_NTASKS"),
-)
-
-
-def launched() -> tuple[str, int, int] | None:
-    """The launcher, the rank and the world size."""
-    env = os.environ
-    try:
-        if cluster := json.loads(env.get("TF_CONFIG") or "{}").get("cluster"):
-            task = json.loads(env["TF_CONFIG"])["task"]
-            chiefs, workers = (len(cluster.get(role, ())) for role in ("chief", "worker"))
-            if task["type"] in ("chief", "worker"):
-                return "TF_CONFIG", int(task["index"]) + chiefs * (task["type"] == "worker"), chiefs + workers
-        for name, rank, size in LAUNCHERS:
-            in_batch_script = (
-                size == "SLURM_NTASKS" and "SLURM_JOB_ID" in env and "SLURM_STEP_ID" not in env and "SLURM_GTIDS" in env
-            )
-            if rank in env and size in env and not in_batch_script:
-                return name, int(env[rank]), int(env[size])
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UsageError(f"The launcher's variables cannot be read ({error!r}). Pass rank and world_size.") from None
-    return None
+EVERYTHING = View(0, 1)
 
 
 def resolve(rank: int | str | None, world_size: int | None) -> View:
+    """The share that a feed starts with."""
     if rank is None and world_size is None:
-        if (found := launched()) and found[2] > 1:
-            raise UsageError(
-                f"This is one of {found[2]} processes under {found[0]}, and each would train on the same data. "
-                'Pass rank="auto" to divide it, or rank=0, world_size=1 to give each all of it.'
-            )
-        return View()
+        if (launch := launched()) and launch.world_size > 1:
+            raise _rank_needed(launch.name, launch.world_size)
+        return EVERYTHING
     if isinstance(rank, str) and rank == "auto":
-        _, rank, size = launched() or ("", 0, 1)
-        if world_size not in (None, size):
-            raise UsageError(f'rank="auto" found a world size of {size}, not {world_size}. Leave world_size out.')
-        world_size = size
+        view = _automatic(groups.current())
+        if world_size not in (None, view.world_size):
+            raise UsageError(
+                f'rank="auto" found a world size of {view.world_size}, not {world_size}. Leave world_size out.'
+            )
+        return view
+    return _checked(rank, world_size)
+
+
+def _automatic(group: Group | None) -> View:
+    if group and group.process.world_size > 1:
+        return group.share
+    launch = launched()
+    return _checked(launch.rank, launch.world_size) if launch else EVERYTHING
+
+
+def _checked(rank: object, world_size: object) -> View:
     try:
         view = View(operator.index(rank), operator.index(world_size))  # type: ignore[arg-type]
     except TypeError:
@@ -63,3 +50,53 @@ def resolve(rank: int | str | None, world_size: int | None) -> View:
             f"and world_size from 1 to {MAX_RANKS}."
         )
     return view
+
+
+def _rank_needed(name: str, processes: int) -> UsageError:
+    return UsageError(
+        f"This is one of {processes} processes under {name}, and each would train on the same data. "
+        'Pass rank="auto" to divide it, or rank=0, world_size=1 to give each all of it.'
+    )
+
+
+class Follower:
+    """Settles a feed's share anew, from the `rank` that the feed was given and the group of the moment."""
+
+    def __init__(self, rank: int | str | None, first: View) -> None:
+        self._rank, self._first = rank, first
+        #: The group of the trainer that last read the feed. It stands for the bare group between the trainer's calls.
+        self._trainer: Group | None = None
+
+    def share(self, *, reading: bool) -> View | None:
+        """None where no framework has anything to say. `reading` is false where only a length is wanted."""
+        is_given = self._rank is not None and not isinstance(self._rank, str)
+        if (is_given and self._first == EVERYTHING) or (group := groups.current()) is None:
+            return None
+        if group.is_reading and group.process.world_size > 1:
+            self._trainer = group
+        elif self._trainer and self._trainer.process == group.process and not group.divides:
+            group = self._trainer
+        if is_given:
+            return self._given(group)
+        if self._rank is not None:
+            return _automatic(group)
+        # With no rank, this may be an evaluation that only one process runs. Only a trainer's own loop is sure.
+        is_divided = group.divides and (self._trainer is not None or not reading)
+        if group.share.world_size > 1 and not is_divided:
+            raise _rank_needed(group.name, group.process.world_size)
+        return group.share
+
+    def _given(self, group: Group) -> View:
+        given = self._first
+        if group.process.world_size == 1 or given == group.share:
+            return given
+        if given == group.process:
+            return group.share
+        # A bare group does not know which of its processes hold parts of one model.
+        if given.world_size < group.process.world_size and not group.divides:
+            return given
+        raise UsageError(
+            f"This feed was given rank={given.rank}, world_size={given.world_size}, but under {group.name} this "
+            f"process takes share {group.share.rank} of {group.share.world_size}, so rows would be lost or repeated. "
+            'Pass rank="auto".'
+        )

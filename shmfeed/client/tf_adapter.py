@@ -7,13 +7,20 @@ from typing import Any
 import tensorflow as tf
 
 from shmfeed import nest
-from shmfeed.client import shapes
+from shmfeed.client import groups, shapes
 from shmfeed.client.cursor import Position
 from shmfeed.client.feed import Feed
 from shmfeed.errors import ShmfeedError, UsageError
 
 
 def dataset(feed: Feed, element_spec: Any) -> Any:
+    feed.follow_group(reading=True)
+    group, view = groups.current(), feed.view
+    if view.world_size > 1 and group and group.name == "keras.distribution" and group.divides:
+        raise UsageError(
+            "Keras would divide this dataset among the processes a second time, and lose rows. "
+            "Use feed.keras(), or give the distribution auto_shard_dataset=False."
+        )
     fields = None
     if element_spec is None:
         with closing(feed.read(feed.position)) as batches:
@@ -29,6 +36,9 @@ def dataset(feed: Feed, element_spec: Any) -> Any:
 
     def generate() -> Iterator[Any]:
         try:
+            feed.follow_group(reading=True)
+            if feed.view != view:
+                raise UsageError("This dataset was made before the process joined its group. Call tf_dataset() after.")
             if counted and feed.is_resuming:
                 raise UsageError("This dataset expects whole epochs. Call load_state_dict before tf_dataset().")
             for batch in feed.passes(plain=False):
@@ -41,7 +51,7 @@ def dataset(feed: Feed, element_spec: Any) -> Any:
 
     result = tf.data.Dataset.from_generator(generate, output_signature=element_spec)
     if counted:
-        result = result.apply(tf.data.experimental.assert_cardinality(len(feed)))
+        result = result.apply(tf.data.experimental.assert_cardinality(feed.count()))
     options = tf.data.Options()
     # The ranks have divided the data already.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF

@@ -39,7 +39,12 @@ class Copier:
         self._device = torch.empty(0, device=device).device
         self._module = torch.get_device_module(self._device) if device.type in STREAMED else None
         self._stream = self._module.Stream(self._device) if self._module else None
-        self.thread = ThreadPoolExecutor(1, "shmfeed-copy")
+        self.thread = ThreadPoolExecutor(1, "shmfeed-copy", self._choose_device)
+
+    def _choose_device(self) -> None:
+        # A new thread is on device 0, where entering and leaving a stream would open a context for every rank.
+        if self._module:
+            self._module.set_device(self._device)
 
     def start(self, batch: Any) -> Future[Any]:
         return self.thread.submit(self._copy, nest.map_leaves(_to_tensor, batch))

@@ -153,6 +153,25 @@ def test_text_reaches_the_model(kind):
         assert model.predict(feed.keras(), verbose=0).tolist() == [1, 2, 0] * 5
 
 
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="only TensorFlow has a signature")
+@pytest.mark.parametrize(("first", "later"), [("i4", 2**40), ("f4", 2**24 + 1), ("f8", 2**53 + 1), ("i8", 0.5)])
+def test_a_later_batch_is_never_cast_to_other_values(first, later):
+    batches = [np.ones((2, 1), first)] * 9 + [np.full((2, 1), later)]
+    with start(shmfeed.batches(batches), None, shuffle=False) as feed, pytest.raises(Exception, match="was told"):
+        keras.Sequential([keras.layers.Identity()]).predict(feed.keras(), verbose=0)
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="only TensorFlow has a signature")
+@pytest.mark.parametrize("values", [np.array([2**53 + 1]), np.array([2**64 - 1], "u8"), np.array([0.1])])
+def test_wide_values_reach_the_step_as_they_are(values):
+    class Echo(keras.Model):
+        def predict_step(self, data):
+            return data[0]
+
+    with start(values, shuffle=False) as feed:
+        assert Echo().predict(feed.keras(), verbose=0).tolist() == values.tolist()
+
+
 def test_evaluate_and_predict_read_epoch_zero_in_order():
     model = recording()
     with start(shuffle=False) as feed, start() as shuffled, start(X, shuffle=False) as inputs:

@@ -1,5 +1,9 @@
 import json
+import os
+import pty
 import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -11,6 +15,10 @@ from shmfeed.client import ranks
 CLUSTER = {"chief": ["a:1"], "worker": ["b:1", "c:1"]}
 
 
+def tf_config(role, index, cluster=CLUSTER):
+    return {"TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": role, "index": index}})}
+
+
 @pytest.mark.parametrize(
     "variables",
     [
@@ -18,7 +26,11 @@ CLUSTER = {"chief": ["a:1"], "worker": ["b:1", "c:1"]}
         {"SLURM_PROCID": "2", "SLURM_NTASKS": "3"},
         {"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "3"},
         {"PMI_RANK": "2", "PMI_SIZE": "3"},
-        {"TF_CONFIG": json.dumps({"cluster": CLUSTER, "task": {"type": "worker", "index": 1}})},
+        tf_config("worker", 1),
+        tf_config("worker", 1, {"master": ["a:1"], "worker": ["b:1", "c:1"], "ps": ["d:1"]}),
+        tf_config("worker", 1) | {"SLURM_PROCID": "3", "SLURM_NTASKS": "4"},
+        tf_config("chief", 0) | {"RANK": "2", "WORLD_SIZE": "3"},
+        tf_config("chief", 0) | {"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "3"},
     ],
 )
 def test_a_launcher_sets_the_rank_and_is_never_ignored(monkeypatch, variables):
@@ -28,6 +40,41 @@ def test_a_launcher_sets_the_rank_and_is_never_ignored(monkeypatch, variables):
     assert ranks.resolve(0, 1).world_size == 1
     with pytest.raises(shmfeed.UsageError, match='rank="auto"'):
         shmfeed.start(numbered(8))
+
+
+def test_a_master_is_rank_zero(monkeypatch):
+    monkeypatch.setenv("TF_CONFIG", tf_config("master", 0, {"master": ["a:1"], "worker": ["b:1"]})["TF_CONFIG"])
+    view = ranks.resolve("auto", None)
+    assert (view.rank, view.world_size) == (0, 2)
+
+
+JOB = {"SLURM_JOB_ID": "1", "SLURM_PROCID": "0", "SLURM_NTASKS": "4", "SLURM_GTIDS": "0"}
+STEP = JOB | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "4", "SLURM_JOB_NAME": "train"}
+PTY = STEP | {"SLURM_PTY_PORT": "1"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "terminal", "world_size"),
+    [
+        pytest.param(JOB, None, 1, id="a batch script"),
+        pytest.param(JOB | {"SLURM_STEP_ID": "4294967290"}, "shell", 1, id="the shell of salloc"),
+        pytest.param(STEP, None, 4, id="srun python"),
+        pytest.param(PTY, "shell", 1, id="the shell of srun --pty"),
+        pytest.param(PTY | {"SLURM_JOB_NAME": "bash"}, None, 1, id="detached from that shell"),
+        pytest.param(PTY | {"SLURM_JOB_NAME": "bash", "SLURM_STEP_ID": "1"}, None, 4, id="srun in that shell"),
+        pytest.param(PTY | {"SLURM_JOB_NAME": "interactive"}, None, 4, id="srun in the shell of salloc"),
+        pytest.param(PTY, "task", 4, id="srun --pty python"),
+    ],
+)
+def test_slurm_divides_the_data_only_among_tasks_that_run_the_script(variables, terminal, world_size):
+    command = [sys.executable, "-c", "from shmfeed.client import ranks; print(ranks.resolve('auto', None).world_size)"]
+    if terminal == "shell":
+        command = ["sh", "-c", '"$@"; exit', "sh", *command]
+    ours, theirs = pty.openpty()
+    with open(ours), open(theirs):
+        session = ["setsid", "--wait", *(["--ctty"] if terminal else [])]
+        printed = subprocess.check_output([*session, *command], stdin=theirs, env=os.environ | variables)
+    assert int(printed) == world_size
 
 
 def test_unfinished_passes_move_nothing_with_several_ranks():

@@ -5,6 +5,8 @@ from support import joined, numbered
 
 import shmfeed
 
+pytestmark = pytest.mark.heavy
+
 
 def test_it_has_a_spec_and_a_length_and_a_new_epoch_each_pass():
     tf.constant(1) + 1
@@ -41,6 +43,23 @@ def test_padded_axes_and_unknown_lengths_are_left_open():
         data = feed.tf_dataset()
         assert data.cardinality() == tf.data.UNKNOWN_CARDINALITY
         assert [batch.shape[1] for batch in data.repeat(2)] == [4, 5, 6] * 2
+
+
+@pytest.mark.parametrize(
+    ("first", "later"), [("i4", 2**40), ("f4", 2**24 + 1), ("f8", 2**53 + 1), ("i8", 0.5), ("f4", 0.1), ("U1", 7)]
+)
+def test_a_later_batch_is_never_cast_to_other_values(first, later):
+    source = shmfeed.batches([np.ones(2, first)] * 9 + [np.full(2, later)])
+    feed = shmfeed.start(shmfeed.Pipeline(source, shuffle=False), workers=1)
+    with feed, pytest.raises(tf.errors.OpError, match="was told"):
+        list(feed.tf_dataset())
+
+
+def test_an_exact_cast_and_one_that_was_asked_for_are_made():
+    source = shmfeed.batches([np.full(2, 0.1)] * 9 + [np.full(2, 7)])
+    with shmfeed.start(shmfeed.Pipeline(source, shuffle=False), workers=1) as feed:
+        assert joined(feed.tf_dataset()) == [0.1] * 18 + [7] * 2
+        assert joined(feed.tf_dataset(tf.TensorSpec([None], tf.float32)))[0] == np.float32(0.1)
 
 
 def test_our_errors_stay_readable():

@@ -2,7 +2,9 @@
 
 import gc
 import threading
+from contextlib import nullcontext
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -11,6 +13,8 @@ import pytest
 import shmfeed
 
 torch = pytest.importorskip("torch")
+torch_adapter = pytest.importorskip("shmfeed.client.torch_adapter")
+pytestmark = pytest.mark.heavy
 
 
 def start(source, batch_size=4, **options):
@@ -127,6 +131,21 @@ def test_the_next_batch_is_copied_during_a_step_and_keeps_its_region_until_then(
     assert not any(thread.name.startswith("shmfeed-copy") for thread in threading.enumerate())
 
 
+def test_the_copy_thread_chooses_its_device_before_it_enters_a_stream(monkeypatch):
+    calls = []
+
+    def noting(name, result=None):
+        return lambda argument: calls.append((name, threading.current_thread().name, argument)) or result
+
+    module = SimpleNamespace(Stream=id, set_device=noting("set_device"), stream=noting("stream", nullcontext()))
+    monkeypatch.setattr(torch_adapter, "STREAMED", ("meta",))
+    monkeypatch.setattr(torch, "get_device_module", lambda _: module)
+    copier = torch_adapter.Copier(torch.device("meta"))
+    with copier.thread:
+        copier.start(np.zeros(2)).result()
+    assert calls[0] == ("set_device", "shmfeed-copy_0", torch.device("meta")) and calls[1][0] == "stream"
+
+
 def test_lightning_trains_on_every_row_once_an_epoch_and_resumes(tmp_path):
     lightning = pytest.importorskip("lightning")
     seen, validated = [], []
@@ -157,6 +176,36 @@ def test_lightning_trains_on_every_row_once_an_epoch_and_resumes(tmp_path):
     assert seen == expected[:8]
     fit(tmp_path / "step=8.ckpt", max_epochs=3)
     assert seen == expected and validated[-10:] == list(range(10))
+
+
+@pytest.mark.parametrize("every", [1, None], ids=["each step", "each epoch"])
+def test_lightning_resumes_a_generator_of_unknown_length_from_any_checkpoint(tmp_path, every):
+    lightning = pytest.importorskip("lightning")
+    source = shmfeed.generator(lambda: (shmfeed.rng().random(2) for _ in range(3)))
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.ones(())), []
+
+        def training_step(self, batch):
+            self.seen.append(batch.tolist())
+            return self.weight * batch.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def fit(checkpoint=None, **options):
+        trainer, model = lightning.Trainer(accelerator="cpu", logger=False, max_epochs=3, **options), Model()
+        with start(source, None, shuffle=False) as feed:
+            trainer.fit(model, feed.torch(), ckpt_path=checkpoint)
+            assert model.seen == [step for epoch in range(3) for step in values(feed.epoch(epoch))][-len(model.seen) :]
+        return len(model.seen)
+
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=every, save_top_k=-1)
+    assert fit(callbacks=saver) == 9
+    for step in range(1, 7) if every else (3, 6):
+        assert fit(tmp_path / f"step={step}.ckpt", enable_checkpointing=False) == 9 - step
 
 
 def test_a_dropped_batch_is_released_without_the_garbage_collector():
