@@ -1,0 +1,178 @@
+"""A restarted fit trains on just what its weights have not seen, however they are trained and saved."""
+
+import json
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+
+import shmfeed
+
+checks = SimpleNamespace(**runpy.run_path(Path(__file__).with_name("keras_checks.py")))
+start, seen, steps_of = checks.start, checks.seen, checks.steps_of
+on_jax = pytest.mark.skipif(keras.backend.backend() == "jax", reason="these train steps are stateful")
+
+
+class OwnSteps(keras.Sequential):
+    """Steps `stepped` so many times for each batch."""
+
+    def train_step(self, data):
+        self(data[0], training=True)
+        for _ in range(self.times):
+            self.stepped.apply([ops.ones_like(weight) for weight in self.trainable_weights], self.trainable_weights)
+        return {}
+
+
+def build(kind):
+    layers = [keras.Input((1,)), checks.Recorder(name="recorder"), keras.layers.Dense(1)]
+    optimizer = keras.optimizers.SGD(1e-4, gradient_accumulation_steps=3 if kind == "accumulating" else None)
+    if kind in ("own optimizer", "twice"):
+        model = OwnSteps(layers)
+        model.stepped, model.times = optimizer, 1 + (kind == "twice")
+        optimizer.build(model.trainable_weights)
+        model.compile(optimizer if kind == "twice" else "sgd", jit_compile=False)
+        return model
+    if kind == "skipping":
+        # The first gradients overflow, until the scale has been halved a few times.
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer, initial_scale=2.0**126)
+    model = keras.Sequential(layers)
+    model.layers[-1].kernel.assign([[1.0]])
+    model.compile(optimizer, "mse")
+    return model
+
+
+def fit(model, folder, *callbacks, stop=None, feed=None, epochs=3, **options):
+    """The steps of an uninterrupted fit are returned. Ours comes last, which is the harder order."""
+    stopping = [checks.StopAt(stop, checks.interrupt)] if stop else []
+    with feed or start() as feed:
+        callbacks = [*callbacks, feed.keras_callback(folder / "position.json"), *stopping]
+        try:
+            model.fit(feed.keras(), epochs=epochs, callbacks=callbacks, verbose=0, **options)
+        except InterruptedError:
+            assert stop
+        return steps_of(feed, 0, 1, 2)
+
+
+def backup(folder, every):
+    return keras.callbacks.BackupAndRestore(folder / "backup", save_freq=every)
+
+
+def restored(kind, path):
+    model = build(kind)
+    model.optimizer.build(model.trainable_weights)
+    model.load_weights(path)
+    return model
+
+
+KINDS = ["accumulating", "skipping", pytest.param("own optimizer", marks=on_jax), pytest.param("twice", marks=on_jax)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_backup_resumes_whatever_steps_the_model_and_however_often(tmp_path, kind):
+    # The second run starts in epoch 1 and saves there, where Keras's own file says epoch 0.
+    for stop in (6, 2, None):
+        model = build(kind)
+        expected = fit(model, tmp_path, backup(tmp_path, 1 if stop == 2 else 5), stop=stop)
+    assert seen(model) == expected
+    if kind == "skipping":
+        assert 0 < int(model.optimizer.iterations) < len(expected)
+
+
+@pytest.mark.parametrize("with_optimizer", [False, True])
+def test_an_older_checkpoint_resumes_at_its_own_step(tmp_path, with_optimizer):
+    path = tmp_path / "{epoch}-{batch}.weights.h5"
+    fit(build("skipping"), tmp_path, keras.callbacks.ModelCheckpoint(path, save_weights_only=True, save_freq=1), stop=7)
+    model = restored("skipping", tmp_path / "1-3.weights.h5")
+    if not with_optimizer:
+        weights, model = model.get_weights(), build("skipping")
+        model.set_weights(weights)
+    assert fit(model, tmp_path) == seen(model)
+
+
+def test_weights_saved_after_an_interruption_resume_there(tmp_path):
+    model = build("skipping")
+    fit(model, tmp_path, stop=6)
+    model.save_weights(tmp_path / "last.weights.h5")
+    model = restored("skipping", tmp_path / "last.weights.h5")
+    assert fit(model, tmp_path, initial_epoch=1) == seen(model)
+    assert "save_weights" not in vars(model)
+
+
+def test_the_interrupted_model_itself_goes_on(tmp_path):
+    model = build("skipping")
+    fit(model, tmp_path, stop=6)
+    assert fit(model, tmp_path, initial_epoch=1) == seen(model)
+
+
+@pytest.mark.parametrize("kind", ["plain", *KINDS])
+def test_weights_saved_unseen_are_placed_by_a_count_that_held_or_refused(tmp_path, kind):
+    model, path = build(kind), tmp_path / "unseen.weights.h5"
+
+    class Unseen(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            if len(seen(self.model)) == 10:
+                keras.saving.save_weights(self.model, path)
+
+    fit(model, tmp_path, Unseen(), stop=11)
+    model = restored(kind, path)
+    try:
+        assert fit(model, tmp_path, initial_epoch=2) == seen(model)
+        assert kind not in ("own optimizer", "twice")
+    except shmfeed.UsageError as error:
+        assert "does not say which batches" in str(error) and kind not in ("plain", "accumulating")
+
+
+def test_a_backup_from_mid_epoch_is_refused_without_its_position(tmp_path):
+    fit(build("plain"), tmp_path, backup(tmp_path, 1), stop=6)
+    (tmp_path / "position.json").unlink()
+    with pytest.raises(shmfeed.UsageError, match="does not say which batches"):
+        fit(build("plain"), tmp_path, backup(tmp_path, 1))
+
+
+@pytest.mark.parametrize("kind", ["plain", "skipping"])
+def test_a_file_of_format_one_is_used_only_where_its_counts_were_right(tmp_path, kind):
+    fit(build(kind), tmp_path, backup(tmp_path, 1), stop=10)
+    path = tmp_path / "position.json"
+    anchors = json.loads(path.read_text())["anchors"]
+    anchors = [{key: anchor[key] for key in ("epoch", "iterations", "state")} for anchor in anchors]
+    path.write_text(json.dumps({"version": 1, "anchors": anchors, "steps": 0}))
+    model = build(kind)
+    if kind == "plain":
+        assert fit(model, tmp_path, backup(tmp_path, 1)) == seen(model)
+    else:
+        with pytest.raises(shmfeed.UsageError, match="does not say which batches"):
+            fit(model, tmp_path, backup(tmp_path, 1))
+
+
+def test_a_backup_resumes_under_another_world_size(tmp_path):
+    pipeline = shmfeed.Pipeline((checks.X, checks.Y), checks.BATCH, shuffle=True)
+    fit(build("plain"), tmp_path, backup(tmp_path, 1), stop=1, feed=shmfeed.start(pipeline, rank=0, world_size=2))
+    model = build("plain")
+    expected = fit(model, tmp_path, backup(tmp_path, 1))
+    # The other rank had the second batch.
+    assert seen(model) == expected[:1] + expected[2:]
+
+
+def test_mixed_float16_resumes_in_mid_epoch(tmp_path):
+    keras.mixed_precision.set_global_policy("mixed_float16")
+    try:
+        for stop in (6, None):
+            model = checks.recording()
+            expected = fit(model, tmp_path, backup(tmp_path, 1), stop=stop)
+    finally:
+        keras.mixed_precision.set_global_policy("float32")
+    assert isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer) and seen(model) == expected
+
+
+@pytest.mark.parametrize("together", [1, 2])
+def test_joined_epochs_of_a_generator_resume(tmp_path, together):
+    source = shmfeed.generator(lambda: zip(np.split(checks.X, 6), np.split(checks.Y, 6), strict=True))
+    for stop in (8 // together, None):
+        model = checks.recording(steps_per_execution=together)
+        feed = start(source, None, shuffle=False)
+        expected = fit(model, tmp_path, backup(tmp_path, 2), stop=stop, feed=feed, steps_per_epoch=4)
+    assert seen(model) == expected[:12]
