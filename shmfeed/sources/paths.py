@@ -58,7 +58,7 @@ def _matches(pattern: str) -> list[str]:
 
 
 def expand(paths: Paths) -> Listing:
-    """A list keeps its order, and a set is sorted. A name that exists is taken as it is, even where it looks like a glob."""
+    """A list keeps its order. A name that exists is taken as it is, even where it looks like a glob."""
     if isinstance(paths, str | os.PathLike):
         pattern = os.path.expanduser(paths)
         if _is_url(pattern) and "*" in pattern:
