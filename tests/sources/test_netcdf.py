@@ -97,6 +97,13 @@ def test_a_float_range_in_stored_units_applies(tmp_path):
     assert_reads(path, "x", np.array([0, 50, np.nan]))
 
 
+@pytest.mark.parametrize("valid_count", [0, 2000])
+def test_one_invalid_value_does_not_change_the_units_of_a_range(tmp_path, valid_count):
+    raw = np.concatenate([[150], np.full(70_000, -1), np.full(valid_count, 10)]).astype("i2")
+    path = write_vector(tmp_path / "a.nc", raw, _FillValue=-1, scale_factor=0.5, valid_range=[0.0, 100.0])
+    assert_reads(path, "x", np.where(raw == 10, 5.0, np.nan))
+
+
 def test_large_integers_are_never_rounded(tmp_path):
     exact = write_vector(tmp_path / "a.nc", np.int64([2**60, -1, 2**53]), _FillValue=-1)
     assert_reads(exact, "x", np.array([2.0**60, np.nan, 2.0**53]))

@@ -28,7 +28,8 @@ DEFAULT_FILLS = {
     "f4": 9.969209968386869e36,
     "f8": 9.969209968386869e36,
 }
-# A range's units are judged by about this many values, from no more than this many pieces.
+# A range's units are judged by this many values that are not missing. The search for them must not delay the start.
+ENOUGH_VALUES = 1000
 SAMPLE_CELLS, MAX_SAMPLED_PIECES = 1 << 16, 64
 
 
@@ -150,13 +151,15 @@ def _range_is_scaled(array: Array, unpacking: Unpacking) -> bool:
     def share_within(values: AnyArray) -> float:
         return float(np.mean((values >= unpacking.lowest) & (values <= unpacking.highest)))
 
+    sample = np.empty(0, unpacking.stored)
     for _, piece in islice(array.pieces(SAMPLE_CELLS), MAX_SAMPLED_PIECES):
         if isinstance(piece, np.ndarray):
             raw = piece.astype(unpacking.stored)
-            raw = raw[~np.isin(raw, unpacking.missing)]
-            if raw.size:
-                return share_within(raw) < 0.1 and share_within(unpacking.scaled(raw)) >= 0.9
-    return False
+            sample = np.concatenate([sample, raw[~np.isin(raw, unpacking.missing)]])
+        if len(sample) >= ENOUGH_VALUES:
+            break
+    # A lone value may simply be an invalid one.
+    return len(sample) > 1 and share_within(sample) < 0.1 and share_within(unpacking.scaled(sample)) >= 0.9
 
 
 def decode_strings(encoding: str, rows: AnyArray) -> AnyArray:
