@@ -45,6 +45,8 @@ class Array(ABC):
     scratch_bytes: int = 0
     #: Whether it has no random access at all, so that it must be read from `cache.unpacked(array)`.
     must_unpack: bool = False
+    #: The rows that follow an empty row of the file, which was dropped. No sliding sample spans such a gap.
+    gaps: Indices = np.empty(0, np.int64)
 
     def __len__(self) -> int:
         return self.shape[0]

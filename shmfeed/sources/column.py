@@ -65,6 +65,10 @@ class Column:
         """The first row of each shard, and then the total."""
         return np.cumsum([0, *map(len, self.shards)], dtype=np.int64)
 
+    def gaps(self) -> Indices:
+        """See `Array.gaps`. These count through the joined shards."""
+        return np.concatenate([shard.gaps + first for shard, first in zip(self.shards, self.edges, strict=False)])
+
     def __len__(self) -> int:
         return len(self.picks[0]) if self.picks else int(self.edges[-1])
 

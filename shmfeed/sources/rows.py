@@ -82,8 +82,8 @@ class Rows:
         if not fits.any():
             raise UsageError(
                 f"A sliding sample spans {span} rows, but the longest run of {self.columns[0].label} has "
-                f"{sizes.max()}. A sample never spans a gap in a selection, nor two files unless "
-                "across_files=True. Use a smaller length."
+                f"{sizes.max()}. A sample never spans a gap in a selection or a table's empty row, nor two files "
+                "unless across_files=True. Use a smaller length."
             )
         counts = (sizes[fits] - span) // stride + 1
         runs = Runs(edges[:-1][fits], np.concatenate([[0], counts.cumsum()]), operator.index(stride))

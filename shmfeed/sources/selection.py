@@ -84,12 +84,11 @@ def unbroken_runs(columns: Sequence[Column], across_files: bool) -> Indices:
     length = len(columns[0])
     edges = [np.array([0, length])]
     for column in columns:
+        breaks = column.gaps() if across_files else np.concatenate([column.gaps(), column.edges])
         if column.unbroken():
-            seams = column.edges - column.locate(np.zeros(1, np.int64))
+            edges.append((breaks - column.locate(np.zeros(1, np.int64))).clip(0, length))
         else:
             rows = column.locate(np.arange(length))
             edges.append(np.flatnonzero(np.diff(rows) != 1) + 1)
-            seams = np.flatnonzero(np.isin(rows, column.edges))
-        if not across_files:
-            edges.append(seams.clip(0, length))
+            edges.append(np.flatnonzero(np.isin(rows, breaks)))
     return np.unique(np.concatenate(edges))

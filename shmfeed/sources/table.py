@@ -18,7 +18,7 @@ from shmfeed.sources.tables import process, readers
 from shmfeed.sources.tables.request import Field, Key, Request
 
 # Raise it whenever the same request would be converted differently.
-VERSION = 1
+VERSION = 2
 
 
 def table(
@@ -29,24 +29,38 @@ def table(
     sep: str | None = None,
     decimal: Literal[".", ","] | None = None,
     text: Iterable[Key] = (),
-    missing: Iterable[str] = (),
+    numbers: Iterable[Key] = (),
+    missing: Iterable[str | float] = (),
     encoding: str = "utf-8",
+    keep_empty: bool = False,
+    keep_total: bool = False,
 ) -> Rows:
     """Rows of CSV, TSV or Parquet files, joined end to end.
 
     In `columns`, a name or position gives a vector, a list of them a matrix, and a tuple or dict of those a
     structure. None gives a dict of all columns. `header` is True (the first row), False (none) or the number
     of lines above it. It, `sep` and `decimal` are worked out where the file leaves no doubt. `text` names
-    columns to keep as text, and `missing` adds to the words that stand for a missing number.
+    columns to keep as text, `numbers` those whose leading zeros mean nothing, and `missing` adds to the values
+    that stand for a missing number. `keep_empty` keeps empty rows, and `keep_total` a last row of totals.
     """
     structure, leaves = nest.flatten(columns, (tuple,))
     fields = None if columns is None else _check_fields(leaves)
     _check_options(header, sep, decimal)
     listing = expand(paths)
     files = [StoredFile.at(path) for path in listing.paths]
-    as_text = [_check_key(key) for key in _listed(text)]
-    markers = [str(marker).strip() for marker in _listed(missing)]
-    request = Request(listing.paths, fields, header, sep, decimal, as_text, markers, _check_encoding(encoding))
+    request = Request(
+        paths=listing.paths,
+        fields=fields,
+        header=header,
+        sep=sep,
+        decimal=decimal,
+        text=[_check_key(key) for key in _listed(text)],
+        numbers=[_check_key(key) for key in _listed(numbers)],
+        missing=[str(marker).strip() for marker in _listed(missing)],
+        encoding=_check_encoding(encoding),
+        keep_empty=bool(keep_empty),
+        keep_total=bool(keep_total),
+    )
     label = files[0].path + (f" and {len(files) - 1} more files" if len(files) > 1 else "")
     fill = partial(process.run, request, label=label)
     folder = cache.cached(files, f"table {VERSION} {request}", label, sum(file.size for file in files), fill)

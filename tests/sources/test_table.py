@@ -149,7 +149,7 @@ def test_one_long_text_costs_only_its_own_length(write):
     [
         ("", None, DataError, "is empty"),
         ("a,b\n", None, DataError, "no rows"),
-        (b"PK\x03\x04\0\0", None, DataError, "workbook"),
+        (b"PK\x03\x04\0\0", None, DataError, "zip archive"),
         (CLEAN, "prize", UsageError, "no column 'prize'.*'city'.*Did you mean 'price'"),
         (CLEAN, ["id", "city"], UsageError, "'city'.*line 2.*Köln"),
         ("a,b\n9007199254740993,1\n,2\n", "a", DataError, "9007199254740993 at line 2.*rounded"),

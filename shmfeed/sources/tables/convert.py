@@ -7,7 +7,6 @@ writing, to learn every type, and a second pass writes.
 import csv
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -15,8 +14,8 @@ import msgspec
 import numpy as np
 
 from shmfeed.errors import DataError, UsageError
-from shmfeed.sources import cache
-from shmfeed.sources.tables.delimited import Delimited, LongRowError
+from shmfeed.sources import cache, signatures
+from shmfeed.sources.tables.delimited import Delimited, unpacked
 from shmfeed.sources.tables.layout import MAX_ROW_BYTES
 from shmfeed.sources.tables.parquet import MAGIC, Parquet
 from shmfeed.sources.tables.request import CONTENTS, Contents, Field, Key, Request, keys_of, positions
@@ -31,27 +30,22 @@ def convert(request: Request, folder: Path, label: str) -> None:
     fields: list[Field] = request.fields or list(_shared_names(files))
     size = sum(map(os.path.getsize, request.paths))
     with cache.progress(f"Converting {label} to the cache, once", size, quiet=size < cache.ANNOUNCED_BYTES) as bar:
-        while True:
-            with suppress(LongRowError):
-                conversion = Conversion(files, fields, request.text, folder)
-                while not conversion.write(bar.update):
-                    bar.reset()
-                break
-    dtypes = [dtype.str for dtype in conversion.dtypes()]
-    shapes = [conversion.row_shape(field) for field in fields]
+        conversion = Conversion(files, fields, request, folder)
+        while not conversion.write(bar.update):
+            bar.reset()
+    dtypes = [conversion.dtype(field).str for field in fields]
+    shapes = [(len(one),) if isinstance(one, list) else conversion.columns[one].row_shape or () for one in fields]
     contents = Contents(fields, dtypes, shapes, [file.shard for file in files])
     (folder / CONTENTS).write_bytes(msgspec.json.encode(contents))
 
 
 def _open(path: str, request: Request) -> File:
-    try:
-        with open(path, "rb") as file:
-            start = file.read(len(MAGIC))
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}. Check the file.") from None
-    suffix = os.path.splitext(path)[1].lower()
-    parquet = suffix == ".parquet" or (start == MAGIC and suffix not in (".csv", ".tsv"))
-    return Parquet(path) if parquet else Delimited(path, request)
+    with unpacked(path) as (content, raw):
+        head = content.read(signatures.HEAD_BYTES)
+    if head.startswith(MAGIC) and content is raw:
+        return Parquet(path)
+    signatures.refuse_other_formats(head, path, request.sep, request.encoding)
+    return Parquet(path) if path.lower().endswith(".parquet") else Delimited(path, request)
 
 
 def _shared_names(files: list[File]) -> list[str]:
@@ -65,12 +59,21 @@ def _shared_names(files: list[File]) -> list[str]:
 
 
 class Conversion:
-    def __init__(self, files: list[File], fields: list[Field], text: list[Key], folder: Path) -> None:
+    def __init__(self, files: list[File], fields: list[Field], request: Request, folder: Path) -> None:
         self.files, self.fields, self.folder = files, fields, folder
-        keys = list(dict.fromkeys(key for field in fields for key in keys_of(field)))
+        first, keys = files[0], list(dict.fromkeys(key for field in fields for key in keys_of(field)))
         self.places = [positions(keys, file.names, file.path) for file in files]
-        as_text = positions(text, files[0].names, files[0].path)
-        self.columns = {key: Values(key, at in as_text) for key, at in zip(keys, self.places[0], strict=True)}
+        for file, places in zip(files, self.places, strict=True):
+            for key, here, there in zip(keys, self.places[0], places, strict=True):
+                if file.names[there] != first.names[here] and first.names[here] in file.names:
+                    raise DataError(f"{first.path} and {file.path} order column {key} differently. Give its name.")
+        stacked = [key for field in fields if isinstance(field, list) for key in field]
+        as_text = set(positions(request.text, first.names, first.path))
+        as_numbers = set(positions(request.numbers + stacked, first.names, first.path))
+        self.columns = {
+            key: Values(key, place in as_text, place in as_numbers, request.missing)
+            for key, place in zip(keys, self.places[0], strict=True)
+        }
 
     def write(self, advance: Callable[[int], Any]) -> bool:
         """One pass over the files. False if it has to be repeated, because a type changed on the way."""
@@ -79,10 +82,7 @@ class Conversion:
         assumed, sound = None, True
         for file, places in zip(self.files, self.places, strict=True):
             for batch in file.batches(places, advance):
-                converted = {
-                    key: values.convert(column, file, batch.records)
-                    for (key, values), column in zip(self.columns.items(), batch.columns, strict=True)
-                }
+                converted = {key: values.convert(batch, at) for at, (key, values) in enumerate(self.columns.items())}
                 types = [values.dtype for values in self.columns.values()]
                 sound = sound and assumed in (None, types) and not any(map(self._unstackable, self.fields))
                 assumed = types
@@ -93,11 +93,8 @@ class Conversion:
         self._check()
         return sound
 
-    def dtypes(self) -> list[np.dtype[Any]]:
-        return [np.result_type(*(values.dtype for values in self._members(field))) for field in self.fields]
-
-    def row_shape(self, field: Field) -> tuple[int, ...]:
-        return (len(field),) if isinstance(field, list) else self.columns[field].row_shape or ()
+    def dtype(self, field: Field) -> np.dtype[Any]:
+        return np.result_type(*(values.dtype for values in self._members(field)))
 
     def _members(self, field: Field) -> list[Values]:
         return [self.columns[key] for key in keys_of(field)]
@@ -116,8 +113,7 @@ class Conversion:
                     f"A list of columns makes one matrix of numbers, but {odd.key!r} of {self.files[0].path} "
                     f"does not hold one number a row{example}. Take it separately, in a tuple or dict."
                 )
-        for field, dtype in zip(self.fields, self.dtypes(), strict=True):
-            for values in self._members(field) if dtype.kind == "f" else ():
+            for values in self._members(field) if self.dtype(field).kind == "f" else ():
                 if values.large:
                     alone = "Take it out of the list" if np.dtype(values.dtype).kind != "f" else None
                     raise DataError(
@@ -128,7 +124,7 @@ class Conversion:
 
     def _append(self, converted: dict[Key, Any]) -> None:
         """Each file is opened anew, since a table may have more columns than a process has descriptors."""
-        for index, (field, dtype) in enumerate(zip(self.fields, self.dtypes(), strict=True)):
+        for index, (field, dtype) in enumerate(zip(self.fields, map(self.dtype, self.fields), strict=True)):
             with open(self.folder / str(index), "ab") as file:
                 if isinstance(field, list):
                     parts = [converted[key] for key in field]

@@ -1,55 +1,23 @@
-"""Works out a text table's separator, header and decimal mark from its first rows, or asks."""
+"""Finds a text table's separator and header in its first rows, or asks."""
 
 import csv
+import io
 import re
 from collections import Counter
-from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import islice
 from typing import IO, NamedTuple
 
 from shmfeed.errors import DataError
-from shmfeed.sources.tables.request import Request, positions
+from shmfeed.sources.tables.request import Request
+from shmfeed.sources.tables.spelling import MISSING, NOT_NUMERIC, NUMERIC
 
 SEPARATORS = ("\t", ";", "|", ",")
 # A file of one column is read with a separator that it does not hold, so that its commas stay in its values.
 NO_SEPARATOR = "\x1f"
 SAMPLE_LINES = 1000
-# Parsed, a sample is some fifty times its size, so that of a wide table stops here.
-SAMPLE_BYTES = 256 << 10
+# Parsed, a sample is some fifty times its size, so that of a wide table stops this far after its first lines.
+WHOLE_LINES, SAMPLE_BYTES = 5, 256 << 10
 MAX_ROW_BYTES = 4 << 20
-#: What stands for a missing number.
-MISSING = (
-    *("", "NA", "na", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NaN", "nan", "NAN"),
-    *("NULL", "null", "Null", "None", "\\N"),
-)
-#: What a person would take for a number, in any country's spelling. Both `re` and Arrow's RE2 read it.
-NUMERIC = (
-    "^[-+\u2212(]?[$€£¥]? ?[-+]?"
-    "([0-9]+([.,' \u00a0\u202f\u2019][0-9]{2,3})*([.,][0-9]*)?|[.,][0-9]+)([eE][-+]?[0-9]+)?"
-    "[ \u00a0]?[-%$€£¥)]?$"
-)
-# Addresses such as 10.20.30.40, and dates such as 01.02.2024, fit that too.
-NOT_NUMERIC = r"^[0-9]+\.[0-9]{1,3}\.[0-9]{1,3}\.[0-9]{1,2}$|^[0-9]+[.,][0-9]{2}[.,][0-9]+$"
-
-_numeric, _not_numeric = re.compile(NUMERIC).match, re.compile(NOT_NUMERIC).match
-_MARKED = re.compile(r"[-+]?[0-9., ']*([.,])[0-9]+([eE][-+]?[0-9]+)?")
-_EITHER = re.compile(r"[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}")
-
-
-@dataclass(frozen=True)
-class Layout:
-    sep: str
-    #: The lines above the first row of data.
-    skipped: int
-    names: list[str]
-    #: The names without those of the empty, unnamed columns that spreadsheets leave.
-    listed: list[str]
-    #: None where the first rows hold no evidence.
-    decimal: str | None
-    #: Whether a space follows each separator.
-    spaced: bool
 
 
 class Record(NamedTuple):
@@ -57,157 +25,102 @@ class Record(NamedTuple):
     start: int
     end: int
     cells: list[str]
-
-    @property
-    def values(self) -> list[str]:
-        return [cell.strip() for cell in self.cells]
+    #: The cells without the spaces around them.
+    values: list[str]
 
 
-class Reading(NamedTuple):
-    """The sample under one separator, from the row that would be its header."""
+class Layout:
+    """The sample under one separator. `first` is the header, or where there is none, the first row."""
 
-    sep: str
-    records: list[Record]
-    #: Whether that row holds every name that was asked for.
-    named: bool
+    def __init__(self, sep: str, records: list[Record], request: Request) -> None:
+        self.sep, self.records, self.missing = sep, records, {*MISSING, *request.missing}
+        self.asked = {key for key in request.keys if isinstance(key, str)}
+        self._start_at(0)
+        if request.header is None:
+            self._pass_titles()
 
-    @property
-    def width(self) -> int:
-        return len(self.records[0].cells)
+    def _start_at(self, top: int) -> None:
+        self.titles, self.first, self.below = self.records[:top], self.records[top], self.records[top + 1 :]
+        self.width = len(self.first.cells)
+        self.body = [record for record in self.below if len(record.cells) == self.width]
+        #: Whether the row holds every name that was asked for. Names such as "0" may be values by chance.
+        self.named = self.asked.issubset(self.first.values) and not all(map(_is_number, self.asked))
 
-    @property
-    def body(self) -> list[list[str]]:
-        return [record.values for record in self.records[1:] if len(record.cells) == self.width]
+    def _pass_titles(self) -> None:
+        widths = Counter(len(record.cells) for record in self.records)
+        width = max(widths, key=lambda count: (widths[count], count))
+        full = {at: record.values for at, record in enumerate(self.records) if len(record.cells) == width}
+        most = max(sum(map(bool, values)) for values in full.values())
+        # A spreadsheet pads its title rows to the table's width with empty cells.
+        top = next(at for at, values in full.items() if 2 * sum(map(bool, values)) > most or values[-1])
+        holders = [at for at, record in enumerate(self.records) if self.asked.issubset(record.values)]
+        self._start_at(next((at for at in holders if at in full), holders[0]) if self.asked and holders else top)
+        # Further down, a row of data may hold a name by chance.
+        if not self.named or (len(self.titles) > top and not self.plainly_headed()):
+            self._start_at(top)
+
+    def plainly_headed(self) -> bool:
+        """A row of words above a column of numbers is a header, unless the lines above it may be data too."""
+        rows_above = any(_is_number(title.values[0]) and any(title.values[1:]) for title in self.titles)
+        if rows_above or any(map(_is_number, self.first.values)):
+            return False
+        for place, name in enumerate(self.first.values):
+            cells = [row.values[place] for row in self.body if row.values[place] not in self.missing]
+            if name not in self.missing and re.search(r"\w", name) and 2 * sum(map(_is_number, cells)) > len(cells):
+                return True
+        return not self.below
 
 
 def find(text: IO[str], path: str, request: Request) -> Layout:
-    lines = _first_lines(text, path)
-    reading = _choose(lines, path, request)
-    first, body = reading.records[0], reading.body
-    headed = request.header is not False
-    if request.header is None and not reading.named:
-        _require_plain_header(reading, path)
-    if 2 * len(body) < len(reading.records) - 2 or (not body and len(reading.records) > 1):
-        other = next(record for record in reading.records if len(record.cells) != reading.width)
+    lines = [text.readline(MAX_ROW_BYTES) for _ in range(WHOLE_LINES)]
+    lines += io.StringIO(text.read(SAMPLE_BYTES) + text.readline(MAX_ROW_BYTES), newline="").readlines()
+    if any("\0" in line for line in lines):
+        raise DataError(f'{path} has zero bytes. Remove them, or if it is UTF-16, pass encoding="utf-16-le".')
+    layout = _choose(lines[:SAMPLE_LINES], path, request)
+    first = layout.first
+    if request.header is None and not layout.named and not layout.plainly_headed():
         raise DataError(
-            f"Line {first.start + 1} of {path} has {reading.width} fields, but most rows below it do not: "
+            f"Line {first.start + 1} of {path} could be a header or data: {layout.sep.join(first.cells)!r:.80}. "
+            f"Pass header={first.start or True} if it names the columns (header=N skips N lines), or else header=False."
+            + (" If it has several columns, pass sep=." if layout.width == 1 else "")
+        )
+    if 2 * len(layout.body) < len(layout.below) - 1 or (layout.below and not layout.body):
+        other = next(record for record in layout.below if len(record.cells) != layout.width)
+        raise DataError(
+            f"Line {first.start + 1} of {path} has {layout.width} fields, but most rows below it do not: "
             f"line {other.start + 1} has {len(other.cells)}. Mend the header, or pass header= or sep=."
         )
-    if not headed:
-        body.append(first.values)
-    given = first.values if headed else [""] * reading.width
-    names = [name or str(place) for place, name in enumerate(given)]
-    listed = [name for place, name in enumerate(names) if given[place] or any(row[place] for row in body)]
-    places = set(positions(request.keys or listed, names, path)) - set(positions(request.text, names, path))
-    decimal = request.decimal or _decimal_mark(body, places, reading.sep, path)
-    spaced = reading.width > 1 and all(cell.startswith(" ") for cell in first.cells[1:])
-    return Layout(reading.sep, first.end if headed else first.start, names, listed, decimal, spaced)
+    return layout
 
 
-def _first_lines(text: IO[str], path: str) -> list[str]:
-    lines, size = [], 0
-    for line in islice(iter(lambda: text.readline(MAX_ROW_BYTES), ""), SAMPLE_LINES):
-        if "\0" in line:
-            raise DataError(
-                f'{path} is neither Parquet nor UTF-8 text. If it is UTF-16, pass encoding="utf-16"; '
-                "if it is a workbook, save it as CSV."
-            )
-        lines.append(line)
-        size += len(line)
-        if size > (SAMPLE_BYTES if len(lines) >= 10 else 2 * MAX_ROW_BYTES):
-            break
-    return lines
-
-
-def _choose(lines: list[str], path: str, request: Request) -> Reading:
+def _choose(lines: list[str], path: str, request: Request) -> Layout:
     """The separator under which the most rows agree."""
-    readings = [
-        reading
-        for sep in ([request.sep] if request.sep else SEPARATORS)
-        if (reading := _read(lines, sep, request)) and (reading.width > 1 or request.sep)
-    ]
-    single = None if request.sep else _read(lines, NO_SEPARATOR, request)
-    readings = [reading for reading in readings if reading.named] or ([] if single and single.named else readings)
-    if not readings:
-        if single is None:
-            raise DataError(f"{path} is empty: it has no rows. Give a file with at least one.")
-        return single
-    most = max(len(reading.body) for reading in readings)
-    best = [reading for reading in readings if len(reading.body) == most]
-    best = [reading for reading in best if reading.sep != request.decimal] or best
-    if len(best) > 1 and best[0].sep != "\t":
-        options = " or ".join(f"sep={reading.sep!r}" for reading in best)
+    separators = [request.sep] if request.sep else [*SEPARATORS, NO_SEPARATOR]
+    layouts = [Layout(sep, records, request) for sep in separators if (records := _split(lines, sep, request))]
+    if not layouts:
+        raise DataError(f"{path} is empty: it has no rows. Give a file with at least one.")
+    layouts = [layout for layout in layouts if layout.named] or layouts
+    layouts = [layout for layout in layouts if layout.width > 1] or layouts[-1:]
+    most = max(len(layout.body) for layout in layouts)
+    best = [layout for layout in layouts if len(layout.body) == most]
+    best = [layout for layout in best if layout.sep != request.decimal] or best
+    if len(best) > 1 and not (best[0].sep == "\t" and ".tsv" in path.lower()):
+        options = " or ".join(f"sep={layout.sep!r}" for layout in best)
         raise DataError(f"The rows of {path} split evenly in more than one way. Pass {options}.")
     return best[0]
 
 
-def _read(lines: list[str], sep: str, request: Request) -> Reading | None:
+def _split(lines: list[str], sep: str, request: Request) -> list[Record]:
     above = 0 if request.header is None or isinstance(request.header, bool) else request.header
     reader, records, start = csv.reader(lines[above:], delimiter=sep), [], above
     # A quote that is never closed ends the sample here, and is reported when the rows are read.
     with suppress(csv.Error):
         for cells in reader:
-            if "".join(cells).strip():
-                records.append(Record(start, above + reader.line_num, cells))
+            if any(values := [cell.strip() for cell in cells]):
+                records.append(Record(start, above + reader.line_num, cells, values))
             start = above + reader.line_num
-    if not records:
-        return None
-    if request.header is not None:
-        return Reading(sep, records, False)
-    widths = Counter(len(record.cells) for record in records)
-    asked = {key for key in request.keys if isinstance(key, str)}
-    if not all(map(_is_number, asked)):
-        holders = [place for place, record in enumerate(records) if asked.issubset(record.values)]
-        if holders:
-            return Reading(sep, records[max(holders, key=lambda at: widths[len(records[at].cells)]) :], True)
-    width = max(widths, key=lambda count: (widths[count], count))
-    full = [place for place, record in enumerate(records) if len(record.cells) == width]
-    filled = [sum(map(bool, records[place].values)) for place in full]
-    # A spreadsheet pads its title rows to the table's width with empty cells.
-    most = max(filled)
-    top = next(at for at, n in zip(full, filled, strict=True) if 2 * n > most or records[at].values[-1])
-    return Reading(sep, records[top:], False)
-
-
-def _require_plain_header(reading: Reading, path: str) -> None:
-    """A row of words above a column of numbers is a header. Nothing else is sure to be one, or not to be."""
-    first, body = reading.records[0], reading.body
-    if not any(map(_is_number, first.values)):
-        columns = zip(first.values, zip(*body, strict=True), strict=False)
-        if not body or any(name not in MISSING and _mostly_numbers(cells) for name, cells in columns):
-            return
-    raise DataError(
-        f"Line {first.start + 1} of {path} could be a header or data: {reading.sep.join(first.cells)!r:.80}. "
-        f"Pass header={first.start or True} if it names the columns, or header=False if nothing does."
-        + (" If it has several columns, pass sep=." if reading.width == 1 else "")
-    )
+    return records
 
 
 def _is_number(value: str) -> bool:
-    return bool(_numeric(value)) and not _not_numeric(value)
-
-
-def _mostly_numbers(cells: Iterable[str]) -> bool:
-    verdicts = [_is_number(cell) for cell in cells if cell not in MISSING]
-    return 2 * sum(verdicts) > len(verdicts)
-
-
-def _decimal_mark(body: list[list[str]], places: set[int], sep: str, path: str) -> str | None:
-    marks, doubtful = set(), None
-    for place, cells in enumerate(zip(*body, strict=True)):
-        marked = [match for cell in cells if (match := _MARKED.fullmatch(cell)) and _is_number(cell)]
-        if not marked or not _mostly_numbers(cells):
-            continue
-        for match in marked:
-            if _EITHER.fullmatch(match[0]):
-                doubtful = match[0] if place in places else doubtful
-            elif match[0].count(match[1]) == 1:
-                marks.add(match[1])
-    if marks:
-        return "." if "." in marks else ","
-    # Where semicolons separate fields, a point often separates thousands.
-    if doubtful and ("," in doubtful or sep == ";"):
-        raise DataError(
-            f'In {path}, the mark in {doubtful!r} could set off decimals or thousands. Pass decimal="." or decimal=",".'
-        )
-    return None
+    return bool(re.match(NUMERIC, value)) and not re.match(NOT_NUMERIC, value)

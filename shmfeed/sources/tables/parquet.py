@@ -12,18 +12,16 @@ from shmfeed.errors import DataError
 from shmfeed.sources.tables.request import Shard, positions
 from shmfeed.sources.tables.values import Batch
 
-MAGIC = b"PAR1"
+# The last byte begins the first page's header, and no text has it.
+MAGIC = b"PAR1\x15"
 BATCH_BYTES = 8 << 20
 # Repeated text is far larger decoded than the footer says, so the rows of a batch are limited too.
 BATCH_ROWS = 16384
 
 
 class Parquet:
-    #: Its values are typed already.
-    spelling = None
-
     def __init__(self, path: str) -> None:
-        self.path, self.row, self.shard = path, 0, Shard(0, [])
+        self.path, self.row, self.shard = path, 0, Shard(0, [], [])
         with self._open() as file:
             self.names: list[str] = file.schema_arrow.names
         # pandas saves a frame's index under such names.
@@ -56,10 +54,10 @@ class Parquet:
                 count = min(max(BATCH_BYTES * group.num_rows // max(decoded, 1), 1), BATCH_ROWS)
                 for batch in file.iter_batches(count, [index], list(dict.fromkeys(names)), use_threads=False):
                     batch.validate(full=True)
-                    yield Batch([batch[name] for name in names], np.arange(batch.num_rows) + self.row)
+                    yield Batch([batch[name] for name in names], np.arange(len(batch)) + self.row, None, self.where)
                     self.row += batch.num_rows
                     advance(stored * batch.num_rows // group.num_rows)
-        self.shard = Shard(self.row, [])
+        self.shard = Shard(self.row, [], [])
 
     def where(self, record: int) -> str:
         return f"row {record} of {self.path}"

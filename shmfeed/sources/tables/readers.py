@@ -56,13 +56,13 @@ class WithMalformed(Array):
 def open_columns(folder: Path, listing: Listing) -> tuple[list[Field], list[Column]]:
     """Each file is a shard, so that sliding samples and paired shards respect its ends."""
     contents = msgspec.json.decode((folder / CONTENTS).read_bytes(), type=Contents)
-    columns = []
+    columns, all_gaps = [], [np.array(shard.gaps, np.int64) for shard in contents.shards]
     for index, field in enumerate(contents.fields):
         file, dtype = StoredFile.at(str(folder / str(index))), np.dtype(contents.dtypes[index])
         heap = StoredFile.at(f"{file.path}.text") if dtype.hasobject else None
         shape, shards = contents.row_shapes[index], []
         firsts = accumulate((shard.rows for shard in contents.shards), initial=0)
-        for path, shard, first in zip(listing.paths, contents.shards, firsts, strict=False):
+        for path, shard, first, gaps in zip(listing.paths, contents.shards, firsts, all_gaps, strict=False):
             label = f"{path}[{field!r:.60}]"
             offset = first * math.prod(shape) * dtype.itemsize
             array = (
@@ -71,6 +71,6 @@ def open_columns(folder: Path, listing: Listing) -> tuple[list[Field], list[Colu
                 else Contiguous(file, label, offset, (shard.rows, *shape), dtype)
             )
             shards.append(WithMalformed(array, shard.malformed) if shard.malformed else array)
-            shards[-1].path = path
+            shards[-1].path, shards[-1].gaps = path, gaps
         columns.append(Column.of(shards, ambiguous=listing.ambiguous))
     return contents.fields, columns

@@ -26,6 +26,9 @@ class Request:
     text: list[Key]
     missing: list[str]
     encoding: str
+    numbers: list[Key]
+    keep_empty: bool
+    keep_total: bool
 
     @property
     def keys(self) -> list[Key]:
@@ -38,6 +41,8 @@ class Shard:
     rows: int
     #: The place of each malformed row among all of the file's rows, and its error.
     malformed: list[tuple[int, str]]
+    #: See `Array.gaps`.
+    gaps: list[int]
 
 
 @dataclass

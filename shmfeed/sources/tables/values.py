@@ -1,9 +1,11 @@
 """Gives a column its type from all of its values, batch by batch, and refuses what would be a guess."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
+from decimal import Decimal
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,12 +13,13 @@ import pyarrow.compute as pc
 
 from shmfeed.errors import DataError
 from shmfeed.sources.array import AnyArray, Indices
-from shmfeed.sources.tables.layout import NOT_NUMERIC, NUMERIC
 from shmfeed.sources.tables.request import Key
+from shmfeed.sources.tables.spelling import MISSING, NOT_NUMERIC, NUMERIC, Spelling, characters, matches
 
 TEXT = np.dtype(object)
 # float64 holds every integer below this.
 EXACT = 2**53
+_PLAIN = r"(?i)^-?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity|nan)$"
 
 
 class Batch(NamedTuple):
@@ -24,21 +27,9 @@ class Batch(NamedTuple):
     columns: list[Any]
     #: Each row's number in its file.
     records: Indices
-
-
-class Spelling(NamedTuple):
-    """How a text file writes its values."""
-
-    decimal: str | None
-    missing: list[str]
-    spaced: bool
-
-
-class Origin(Protocol):
-    @property
-    def spelling(self) -> Spelling | None: ...
-
-    def where(self, record: int) -> str: ...
+    #: One for each column, or None where the values are typed already.
+    spellings: list[Spelling] | None
+    where: Callable[[int], str]
 
 
 class Sighting(NamedTuple):
@@ -50,71 +41,86 @@ class Sighting(NamedTuple):
 class Values:
     """One column. `dtype` only ever widens, and is right once every batch has been through `convert`."""
 
-    def __init__(self, key: Key, as_text: bool) -> None:
-        self.key, self.as_text = key, as_text
+    def __init__(self, key: Key, as_text: bool, as_numbers: bool, missing: list[str]) -> None:
+        self.key, self.as_text, self.as_numbers = key, as_text, as_numbers
+        self.missing = pa.array([*MISSING, *missing])
+        #: Those of `missing` that are numbers, and so match however they are spelled.
+        self.markers = [(int if s.lstrip("-").isdigit() else float)(s) for s in missing if re.match(_PLAIN, s)]
         self.dtype: np.dtype[Any] | None = TEXT if as_text else None
         self.row_shape: tuple[int, ...] | None = None
         #: The values that are numbers or look like them, and those that are neither that nor missing.
         self.numbers = self.words = 0
         self.negative = False
-        #: The first value that is not a number, and the first integer that a float would round.
+        #: For times, whether they have a zone. Those that do are in UTC, and do not mix with the others.
+        self.zoned: set[bool] = set()
+        #: The first value that is no number, that has leading zeros, and whose whole part a float would round.
         self.word: Sighting | None = None
+        self.padded: Sighting | None = None
         self.large: Sighting | None = None
 
-    def convert(self, column: Any, origin: Origin, records: Indices) -> Any:
+    def convert(self, batch: Batch, index: int) -> Any:
         """A NumPy array, or for text an Arrow one."""
+        column, spelling = batch.columns[index], batch.spellings[index] if batch.spellings else None
 
         def sight(place: int) -> Sighting:
-            return Sighting(column[place].as_py(), partial(origin.where, int(records[place])))
+            return Sighting(column[place].as_py(), partial(batch.where, int(batch.records[place])))
 
-        spelling = origin.spelling
-        typed = self._from_parquet(column, sight) if spelling is None else self._parse(column, spelling, sight)
+        exact, typed = self._parse(column, spelling, sight) if spelling else (None, self._from_parquet(column, sight))
         if typed is None or self.dtype == TEXT:
             self.dtype, self.row_shape = TEXT, ()
             text = column.cast(pa.large_string()).fill_null("")
             return pc.ascii_ltrim(text, " ") if spelling and spelling.spaced else text
-        values = self._to_numpy(typed, column, sight, len(records))
+        values = self._to_numpy(typed, exact, sight)
+        if spelling and not (self.as_numbers or self.padded):
+            # Clocks and calendars pad to two digits. Longer padding is as likely a code, such as a postal one.
+            suspect = np.asarray(pc.starts_with(exact, "0").fill_null(False)) & (values >= 1)
+            if suspect.any() and (place := pc.index(matches(exact, "^0[0-9]."), True).as_py()) >= 0:
+                self.padded = sight(place)
         self._widen(values, sight)
         return values
 
     def check(self) -> None:
         """Numbers with a few words among them are a damaged column of numbers as likely as they are text."""
+        as_text = f"text=[{self.key!r}] to keep the column as text"
         if self.word and self.numbers and self.numbers >= self.words and not self.as_text:
             value = self.word.value
+            remedy = f"Mend it, or pass missing=[{value!r:.60}] if that means no value"
+            if re.fullmatch("[-+\u2212]?[0-9]*[., ][0-9., ]+([eE][-+]?[0-9]+)?", value.strip()):
+                remedy = 'That can be read in two ways. Pass decimal="." or decimal="," to name the mark of decimals'
             raise DataError(
                 f"The column {self.key!r} looks like numbers, but {self.word.where()} has {value!r:.60}. "
-                f"Mend it, or pass missing=[{value!r:.60}] if that means no value, decimal= if its mark was "
-                f"misread, or text=[{self.key!r}] to keep the column as text."
+                f"{remedy}, or {as_text}."
+            )
+        if self.padded and self.dtype != TEXT:
+            raise DataError(
+                f"The column {self.key!r} could hold numbers or codes: {self.padded.where()} has "
+                f"{self.padded.value!r:.60}. Pass numbers=[{self.key!r}] to drop the leading zeros, or {as_text}."
             )
 
-    def _parse(self, column: Any, spelling: Spelling, sight: Callable[[int], Sighting]) -> Any:
-        """Numbers, or None for text. Each step is tried only where the cheaper one before it fails."""
+    def _parse(self, column: Any, spelling: Spelling, sight: Callable[[int], Sighting]) -> tuple[Any, Any]:
+        """The cells in plain spelling, and their numbers or None. The usual case is tried first, as it is cheap."""
         if self.as_text:
-            return None
-        plain = self.dtype != TEXT and spelling.decimal != ","
-        # A marker such as -999 would pass for a number.
-        marked = any(map(str.isdigit, "".join(spelling.missing)))
-        if plain and not marked and (typed := self._cast(column)) is not None:
-            return typed
+            return column, None
+        present = characters(column)
+        plain = spelling.decimal == "." or (b"." not in present and b"+" not in present)
+        if plain and self.dtype != TEXT and (typed := self._cast(column)) is not None:
+            return column, typed
         cleaned = pc.utf8_trim_whitespace(column)
-        cleaned = pc.if_else(pc.is_in(cleaned, pa.array(spelling.missing)), None, cleaned)
-        if plain and (typed := self._cast(cleaned)) is not None:
-            return typed
+        cleaned = pc.if_else(pc.is_in(cleaned, self.missing), None, cleaned)
         if self.dtype != TEXT:
-            respelled = _respell(cleaned, spelling.decimal)
+            respelled = spelling.respell(cleaned)
             if (typed := self._cast(respelled)) is not None:
-                return typed
-            self.word = sight(_first_word(respelled))
-        numeric = cleaned.filter(pc.match_substring_regex(cleaned, NUMERIC))
-        count = len(numeric) - pc.match_substring_regex(numeric, NOT_NUMERIC).true_count
+                return respelled, typed
+            self.word = sight(max(pc.index(matches(respelled, _PLAIN), False).as_py(), 0))
+        numeric = cleaned.filter(matches(cleaned, NUMERIC))
+        count = len(numeric) - matches(numeric, NOT_NUMERIC).true_count
         self.numbers += count
         self.words += len(cleaned) - cleaned.null_count - count
-        return None
+        return column, None
 
     def _cast(self, text: Any) -> Any:
-        whole = self.dtype is None or self.dtype.kind != "f"
         # Arrow takes 0xff for an integer, and wraps a large one round to a negative.
-        whole = whole and b"x" not in bytes(text.buffers()[2] or b"").lower()
+        whole = (self.dtype is None or self.dtype.kind != "f") and b"x" not in characters(text).lower()
         for kind in ([pa.int64(), pa.uint64()] if whole else []) + [pa.float64(), pa.bool_()]:
             with suppress(pa.ArrowInvalid):
                 # A cast fails slowly, value by value, so a few go first.
@@ -144,16 +150,17 @@ class Values:
                 f"The column {self.key!r} holds {column.type} at {sight(0).where()}, which fits no array. "
                 "Name the other columns in columns=."
             )
+        self.zoned.add(getattr(kind, "tz", None) is not None)
         if self.dtype == TEXT:
             self.numbers += len(column) - column.null_count
         return column
 
-    def _to_numpy(self, typed: Any, column: Any, sight: Callable[[int], Sighting], rows: int) -> AnyArray:
-        shape = (rows, *(self.row_shape or ())) if hasattr(typed, "value_lengths") else (rows,)
+    def _to_numpy(self, typed: Any, written: Any, sight: Callable[[int], Sighting]) -> AnyArray:
+        shape = (len(typed), *(self.row_shape or ())) if hasattr(typed, "value_lengths") else (len(typed),)
         typed = typed.flatten() if len(shape) > 1 else typed
         self.numbers += len(typed) - typed.null_count
-        whole = pa.types.is_integer(typed.type) or (pa.types.is_decimal(typed.type) and not typed.type.scale)
-        if whole and pa.types.is_decimal(typed.type):
+        exact = None if written is None and pa.types.is_floating(typed.type) else written or typed
+        if pa.types.is_decimal(typed.type) and not typed.type.scale:
             with suppress(pa.ArrowInvalid):
                 typed = typed.cast(pa.int64())
         if pa.types.is_decimal(typed.type):
@@ -162,52 +169,32 @@ class Values:
         elif typed.null_count and not (pa.types.is_floating(typed.type) or pa.types.is_temporal(typed.type)):
             typed = typed.cast(pa.float64(), safe=False)
         values: AnyArray = typed.to_numpy(zero_copy_only=False)
-        if not self.large and values.dtype.kind in "iuf" and values.dtype.itemsize == 8:
-            large = (values >= EXACT) | (values <= -EXACT)
-            if not whole and large.any():
-                written = column.type == pa.string()
-                large &= written and np.asarray(pc.match_substring_regex(column, r"^[^.eEiI]*$"))
-            if large.any():
-                self.large = sight(int(large.argmax()) * rows // len(values))
+        for marker in self.markers if values.dtype.kind in "iuf" else ():
+            values = np.where(values == marker, np.nan, values) if marker in values else values
+        if not self.large and exact is not None and values.dtype in (np.int64, np.uint64, np.float64):
+            places = np.flatnonzero((values >= EXACT) | (values <= -EXACT))
+            for place, digits in zip(places, exact.take(places).cast(pa.string()).to_pylist(), strict=True):
+                # What is written with an exponent is a float already.
+                if not digits.strip("-.0123456789") and int(Decimal(digits)) != float(digits):
+                    self.large = sight(int(place) * shape[0] // len(values))
+                    break
         return values.reshape(shape)
 
     def _widen(self, values: AnyArray, sight: Callable[[int], Sighting]) -> None:
         self.negative = self.negative or (values.dtype.kind == "i" and bool((values < 0).any()))
         dtype = values.dtype if self.dtype is None else self.dtype
         kinds = {dtype.kind, values.dtype.kind}
-        if self.row_shape not in (None, values.shape[1:]) or (len(kinds) > 1 and kinds & set("mM")):
+        agree = self.row_shape in (None, values.shape[1:]) and (len(kinds) == 1 or not kinds & set("mM"))
+        if agree and kinds & set("mM"):
+            # In a finer unit, a time such as the year 9999 overflows.
+            ticks = np.array(1, values.dtype.str.replace("M", "m")) // np.array(1, dtype.str.replace("M", "m"))
+            furthest = int(np.abs(values[~np.isnat(values)].view(np.int64)).max(initial=0))
+            agree = furthest * int(ticks) < 2**63 and len(self.zoned) == 1
+        if not agree:
             raise DataError(
-                f"Column {self.key!r} has another type at {sight(0).where()} than in the files before it. "
+                f"Column {self.key!r} has another type at {sight(0).where()} than in the other files. "
                 "Shards must agree: convert one, or leave it out."
             )
         self.row_shape, self.dtype = values.shape[1:], np.result_type(dtype, values.dtype)
         if kinds == {"i", "u"} and self.dtype.kind == "f" and not self.negative:
             self.dtype = np.dtype(np.uint64)
-
-
-def _respell(text: Any, decimal: str | None) -> Any:
-    """Numbers as Arrow reads them: a point for decimals, nothing between thousands, and a plain sign."""
-    present = bytes(text.buffers()[2] or b"").decode(errors="ignore")
-    groupers = " '\u00a0\u202f\u2019" + {",": ".", ".": ",", None: ""}[decimal]
-    if "+" in present or "\u2212" in present:
-        text = pc.replace_substring(pc.replace_substring_regex(text, r"^\+([0-9.,])", r"\1"), "\u2212", "-")
-    for grouper in filter(present.__contains__, groupers):
-        pattern = f"^-?[1-9][0-9]{{0,2}}([{grouper}][0-9]{{3}})+([{decimal or '.'}][0-9]*)?$"
-        text = pc.if_else(pc.match_substring_regex(text, pattern), pc.replace_substring(text, grouper, ""), text)
-    if decimal == ",":
-        # A point that is left over is no decimal mark here, and must not be read as one.
-        text = pc.replace_substring(pc.replace_substring(text, ".", "?") if "." in present else text, ",", ".")
-    return text
-
-
-def _first_word(text: Any) -> int:
-    """The place of the first value that is not a number, by halving."""
-    low, high = 0, len(text)
-    while high - low > 1:
-        middle = (low + high) // 2
-        try:
-            text[low:middle].cast(pa.float64())
-            low = middle
-        except pa.ArrowInvalid:
-            high = middle
-    return low
