@@ -65,8 +65,8 @@ class Delimited:
         # Spreadsheets leave columns with no name and no values.
         self.unused = {place for place in range(found.width) if not any(row.values[place] for row in rows)}
         self.listed = [name for place, name in enumerate(self.names) if place not in self.unused]
-        commas = any(re.fullmatch("-?[0-9.]+,[0-9]+", value) for row in rows for value in row.values)
-        doubted = "," if self.sep == "," else "." if self.sep == ";" or commas else None
+        commas = (re.fullmatch("-?[0-9.]+,[0-9]+", value) for row in rows for value in row.values if "," in value)
+        doubted = "," if self.sep == "," else "." if self.sep == ";" or any(commas) else None
         spaced = found.width > 1 and all(cell[:1] in ("", " ") for row in rows for cell in row.cells[1:])
         self.spelling = partial(Spelling, request.decimal, request.decimal is not None, doubted, spaced)
 
@@ -207,15 +207,15 @@ class _Blocks(io.RawIOBase):
         return True
 
     def read(self, size: int = -1) -> bytes:
-        parts = [self.text.read(self.size) + (rest := self.text.readline(MAX_ROW_BYTES))]
+        parts = [self.text.read(self.size), rest := self.text.readline(MAX_ROW_BYTES)]
         if len(rest) == MAX_ROW_BYTES:
             raise DataError(f"A row of {self.path} is over the limit of {MAX_ROW_BYTES >> 20} MiB. Save it as Parquet.")
-        quotes, room = parts[0].count('"'), MAX_ROW_BYTES
+        quotes, room = parts[0].count('"') + rest.count('"'), MAX_ROW_BYTES
         while quotes % 2 and room > 0 and (line := self.text.readline(MAX_ROW_BYTES)):
             parts.append(line)
             quotes, room = quotes + line.count('"'), room - len(line)
         block = "".join(parts).encode()
-        self.lines += len(block.splitlines())
+        self.lines += len(block.splitlines()) if b"\r" in block else block.count(b"\n") + (block[-1:] not in b"\n")
         return block
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import IO, NamedTuple
 
 from shmfeed.errors import DataError
-from shmfeed.sources.tables.request import Request
+from shmfeed.sources.tables.request import Request, keys_of
 from shmfeed.sources.tables.spelling import MISSING, NOT_NUMERIC, NUMERIC
 
 SEPARATORS = ("\t", ";", "|", ",")
@@ -34,7 +34,7 @@ class Layout:
 
     def __init__(self, sep: str, records: list[Record], request: Request) -> None:
         self.sep, self.records, self.missing = sep, records, {*MISSING, *request.missing}
-        self.asked = {key for key in request.keys if isinstance(key, str)}
+        self.asked = {key for field in request.fields or () for key in keys_of(field) if isinstance(key, str)}
         self._start_at(0)
         if request.header is None:
             self._pass_titles()
@@ -95,7 +95,8 @@ def find(text: IO[str], path: str, request: Request) -> Layout:
 
 def _choose(lines: list[str], path: str, request: Request) -> Layout:
     """The separator under which the most rows agree."""
-    separators = [request.sep] if request.sep else [*SEPARATORS, NO_SEPARATOR]
+    present = [sep for sep in SEPARATORS if any(sep in line for line in lines)]
+    separators = [request.sep] if request.sep else [*present, NO_SEPARATOR]
     layouts = [Layout(sep, records, request) for sep in separators if (records := _split(lines, sep, request))]
     if not layouts:
         raise DataError(f"{path} is empty: it has no rows. Give a file with at least one.")

@@ -57,7 +57,7 @@ class Parquet:
                     yield Batch([batch[name] for name in names], np.arange(len(batch)) + self.row, None, self.where)
                     self.row += batch.num_rows
                     advance(stored * batch.num_rows // group.num_rows)
-        self.shard = Shard(self.row, [], [])
+        self.shard.rows = self.row
 
     def where(self, record: int) -> str:
         return f"row {record} of {self.path}"

@@ -30,10 +30,6 @@ class Request:
     keep_empty: bool
     keep_total: bool
 
-    @property
-    def keys(self) -> list[Key]:
-        return list(dict.fromkeys(key for field in self.fields or () for key in keys_of(field)))
-
 
 @dataclass
 class Shard:

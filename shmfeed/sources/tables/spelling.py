@@ -44,6 +44,13 @@ class Spelling:
     #: Whether a space follows each separator.
     spaced: bool
 
+    def is_plain(self, text: Any) -> bool:
+        """Whether what Arrow takes for numbers in these cells are the right ones."""
+        present = characters(text)
+        if self.decimal is None and self.doubted != "." and b"." in present and b"," not in present:
+            self.decimal = "."
+        return self.decimal == "." or (b"." not in present and b"+" not in present)
+
     def respell(self, text: Any) -> Any:
         """Numbers as Arrow reads them. A cell with a mark that is not settled comes back as no number."""
         present = characters(text).decode(errors="ignore")
@@ -70,13 +77,12 @@ class Spelling:
             in_doubt = not self.grouped and any(one in present for one in between)
             if in_doubt and matches(text, _GROUPED.format(between, f"[{mark}][0-9]+")).true_count:
                 self.decimal, self.grouped = mark, True
-        self.decimal = self.decimal or next((mark for mark in marks if self._shows_decimals(text, mark)), None)
-
-    def _shows_decimals(self, text: Any, mark: str) -> bool:
-        if mark == "." and self.doubted != ".":
-            return True
-        marked = text.filter(matches(text, f"^-?[0-9]*[{mark}][0-9]*([eE][-+]?[0-9]+)?$"))
-        return self.doubted != "," and matches(marked, _GROUPED.format(mark, "")).false_count > 0
+        for mark in marks if self.decimal is None else ():
+            marked = text.filter(matches(text, f"^-?[0-9]*[{mark}][0-9]*([eE][-+]?[0-9]+)?$"))
+            proven = matches(marked, _GROUPED.format(mark, "")).false_count > 0
+            # A point needs proof only where it is doubted. A comma always does, and none counts where it is doubted.
+            if (mark == "." and (proven or self.doubted != ".")) or (proven and self.doubted != ","):
+                self.decimal = self.decimal or mark
 
 
 def _join_digits(text: Any, mark: str, decimal: str) -> Any:

@@ -42,8 +42,7 @@ class Values:
     """One column. `dtype` only ever widens, and is right once every batch has been through `convert`."""
 
     def __init__(self, key: Key, as_text: bool, as_numbers: bool, missing: list[str]) -> None:
-        self.key, self.as_text, self.as_numbers = key, as_text, as_numbers
-        self.missing = pa.array([*MISSING, *missing])
+        self.key, self.as_text, self.as_numbers, self.missing = key, as_text, as_numbers, missing
         #: Those of `missing` that are numbers, and so match however they are spelled.
         self.markers = [(int if s.lstrip("-").isdigit() else float)(s) for s in missing if re.match(_PLAIN, s)]
         self.dtype: np.dtype[Any] | None = TEXT if as_text else None
@@ -101,12 +100,10 @@ class Values:
         """The cells in plain spelling, and their numbers or None. The usual case is tried first, as it is cheap."""
         if self.as_text:
             return column, None
-        present = characters(column)
-        plain = spelling.decimal == "." or (b"." not in present and b"+" not in present)
-        if plain and self.dtype != TEXT and (typed := self._cast(column)) is not None:
+        if self.dtype != TEXT and spelling.is_plain(column) and (typed := self._cast(column)) is not None:
             return column, typed
         cleaned = pc.utf8_trim_whitespace(column)
-        cleaned = pc.if_else(pc.is_in(cleaned, self.missing), None, cleaned)
+        cleaned = pc.if_else(pc.is_in(cleaned, pa.array([*MISSING, *self.missing])), None, cleaned)
         if self.dtype != TEXT:
             respelled = spelling.respell(cleaned)
             if (typed := self._cast(respelled)) is not None:
@@ -172,11 +169,11 @@ class Values:
         for marker in self.markers if values.dtype.kind in "iuf" else ():
             values = np.where(values == marker, np.nan, values) if marker in values else values
         if not self.large and exact is not None and values.dtype in (np.int64, np.uint64, np.float64):
-            places = np.flatnonzero((values >= EXACT) | (values <= -EXACT))
-            for place, digits in zip(places, exact.take(places).cast(pa.string()).to_pylist(), strict=True):
+            for place in np.flatnonzero((values >= EXACT) | (values <= -EXACT)).tolist():
+                digits = str(exact[place].as_py())
                 # What is written with an exponent is a float already.
                 if not digits.strip("-.0123456789") and int(Decimal(digits)) != float(digits):
-                    self.large = sight(int(place) * shape[0] // len(values))
+                    self.large = sight(place * shape[0] // len(values))
                     break
         return values.reshape(shape)
 
