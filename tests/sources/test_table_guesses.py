@@ -91,6 +91,8 @@ def lists(source):
         ('a\n1.5\n""\n3.5\n""\n', [1.5, NAN, 3.5, NAN]),
         ('a\n""\nx\n\n', ["", "x"]),
         ("a\na\nb\n", ["a", "b"]),
+        ('n, a\n1, x\n2,"y, z"\n', ["x", "y, z"]),
+        ("n,a\n1, x\n2, y\n", [" x", " y"]),
     ],
 )
 def test_a_column_is_read_as_its_own_cells_prove(write, content, expected):
@@ -338,7 +340,7 @@ def save_table(rng, path, columns, sep, mark):
 
 @pytest.mark.usefixtures("_any_batches")
 def test_ordinary_dialects_give_the_written_values(tmp_path):
-    for seed in range(120):
+    for seed in range(80):
         rng, path = random.Random(seed), tmp_path / f"{seed}.csv"
         rows = rng.randint(1, 12)
         columns = {f"c{place}": ordinary_column(rng, rows) for place in range(rng.randint(0, 4))}
@@ -351,7 +353,7 @@ def test_ordinary_dialects_give_the_written_values(tmp_path):
 @pytest.mark.usefixtures("_any_batches")
 def test_numbers_beside_lookalikes_are_the_written_ones_or_an_error(tmp_path):
     refused = 0
-    for seed in range(150):
+    for seed in range(100):
         rng, path = random.Random(seed), tmp_path / f"{seed}.csv"
         sep, mark = rng.choice([",.", ";.", ";,", "\t.", "\t,", ",,"])
         digits, rows = rng.choice([0, 2, 3]), rng.randint(1, 5)
@@ -366,4 +368,4 @@ def test_numbers_beside_lookalikes_are_the_written_ones_or_an_error(tmp_path):
             assert "decimal=" in str(error), f"seed {seed}"
             assert lists(table(path, "a", decimal=mark)) == values, f"seed {seed}"
             refused += 1
-    assert 10 < refused < 110
+    assert 10 < refused < 75

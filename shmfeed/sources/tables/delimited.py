@@ -67,8 +67,8 @@ class Delimited:
         self.listed = [name for place, name in enumerate(self.names) if place not in self.unused]
         commas = (re.fullmatch("-?[0-9.]+,[0-9]+", value) for row in rows for value in row.values if "," in value)
         doubted = "," if self.sep == "," else "." if self.sep == ";" or any(commas) else None
-        spaced = found.width > 1 and all(cell[:1] in ("", " ") for row in rows for cell in row.cells[1:])
-        self.spelling = partial(Spelling, request.decimal, request.decimal is not None, doubted, spaced)
+        starts = {cell[:1] for row in (rows if request.header is False else rows[:1]) for cell in row.cells[1:]}
+        self.spelling = partial(Spelling, request.decimal, bool(request.decimal), doubted, spaced=starts == {" "})
 
     @contextmanager
     def _open(self) -> Iterator[tuple[IO[str], IO[bytes]]]:
