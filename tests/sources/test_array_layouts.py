@@ -240,10 +240,10 @@ def netcdf_attributes(chance, values):
     """Any mix of the attributes that change values, of the variable's own type or of another."""
     own, attributes = values.dtype, {}
 
-    def mark(count):
+    def mark(count, exact=False):
         picked = np.sort(np.array(chance.choices(values.ravel(), k=count), own))
         how = chance.choice(["own", "own", "own", "double", "fraction", "wide"])
-        if how == "own":
+        if how == "own" or exact:
             return picked
         return picked.astype("f8") + {"double": 0, "fraction": 0.3, "wide": 1e20}[how]
 
@@ -251,7 +251,8 @@ def netcdf_attributes(chance, values):
         if chance.flip(0.3):
             attributes[name] = chance.choice([np.float32, np.float64])(typical)
     if chance.flip(0.3):
-        attributes["missing_value"] = mark(chance.randint(1, 2))
+        # A rounded mark counts among floats, unlike in netCDF4.
+        attributes["missing_value"] = mark(chance.randint(1, 2), exact=own.kind == "f")
     for name, count in (("valid_range", 2), ("valid_min", 1), ("valid_max", 1)):
         if chance.flip(0.2):
             attributes[name] = mark(count)

@@ -165,3 +165,8 @@ def test_the_records_of_a_streamed_file_are_counted_by_its_size(tmp_path):
     raw = path.read_bytes()
     path.write_bytes(raw[:4] + b"\xff" * 4 + raw[8:])
     assert_reads(path, "b", RAW.astype("i2"))
+
+
+def test_a_missing_value_in_double_precision_marks_single_precision_values(tmp_path):
+    path = write_vector(tmp_path / "a.nc", np.float32([1e20, 3]), missing_value=np.float64(1e20))
+    assert_reads(path, "x", np.float32([np.nan, 3]))

@@ -96,7 +96,10 @@ def unpacked(variable: Variable, attributes: Mapping[str, Any]) -> Variable:
         """Like netCDF4, this passes over an attribute unless the variable's type holds all of it exactly."""
         with np.errstate(all="ignore"):
             cast = numbers[name].astype(own)
-        return list(cast.astype(stored)) if np.array_equal(cast, numbers[name], equal_nan=True) else []
+        # netCDF4 warns of a double 1e20 on float32. It can mean one thing only, and must not pass for a measurement.
+        is_rounded_mark = name == "missing_value" and own.kind == "f"
+        holds = is_rounded_mark or np.array_equal(cast, numbers[name], equal_nan=True)
+        return list(cast.astype(stored)) if holds else []
 
     scale, offset = (_factor(variable.label, name, attributes.get(name, ())) for name in SCALING)
     factors = [factor for factor in (scale, offset) if factor is not None]
