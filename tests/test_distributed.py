@@ -178,6 +178,8 @@ def test_a_custom_loop_under_multi_worker_mirrored_strategy(tmp_path, offline):
 
 
 KERAS_PROCESSES = f"""
+from contextlib import suppress
+
 import jax
 
 rank, address = int(sys.argv[1]), "127.0.0.1:29500"
@@ -192,7 +194,7 @@ jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
 import keras
 from keras.distribution import DataParallel, DeviceMesh, LayoutMap, ModelParallel
 
-def fit(name, feed, spread=None, together=1, **options):
+def fit(name, feed, spread=None, together=1, callbacks=(), **options):
     keras.distribution.set_distribution(spread or DataParallel())
     model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding({ROWS}, 1, "zeros")])
     loss = keras.losses.MeanAbsoluteError(reduction="sum")
@@ -200,7 +202,7 @@ def fit(name, feed, spread=None, together=1, **options):
     counts = []
     note = lambda *_: counts.append(np.array(model.weights[0].value.addressable_data(0))[:, 0])
     with feed:
-        callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=note)]
+        callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=note), *callbacks]
         model.fit(feed.keras(), epochs={EPOCHS}, callbacks=callbacks, verbose=0, **options)
     np.save(f"{{name}} {{rank}}", counts)
 
@@ -224,6 +226,15 @@ fit("one replica", start(rank=rank, world_size=2), mesh((1, 2 * devices), ["batc
 fit("batch axis last", start(rank="auto"), mesh((2, devices), ["model", "batch"]))
 fit("batch axis first", start(), mesh((2, devices), ["batch", "model"]))
 
+def interrupt(batch, logs):
+    if batch == 3:
+        raise InterruptedError
+
+for extra in ([keras.callbacks.LambdaCallback(on_train_batch_end=interrupt)], []):
+    feed, backup = start(), keras.callbacks.BackupAndRestore(f"backup{{rank}}", save_freq=3)
+    with suppress(InterruptedError):
+        fit("resumed", feed, callbacks=[backup, feed.keras_callback("position.json"), *extra])
+
 assert "lost or repeated" in refusal(lambda: fit("", start(rank=1 - rank, world_size=2)))
 ragged = {{"map_batch": lambda x, y: (x, y.repeat(x[0] + 1, 1))}}
 assert "cannot join" in refusal(lambda: fit("", start(pipeline=ragged)))
@@ -238,6 +249,39 @@ def test_fit_under_a_keras_distribution_on_two_processes(tmp_path, offline, devi
     variables = {"KERAS_BACKEND": "jax", "JAX_NUM_CPU_DEVICES": str(devices)}
     run_together(tmp_path, *(([*command, rank], variables) for rank in range(2)))
     results = sorted(tmp_path.glob("*.npy"))
-    assert len(results) == 2 * 7
+    assert len(results) == 2 * 8
     for path in results:
         assert_each_row_once_an_epoch(path)
+
+
+KERAS_ON_TORCH = f"""
+import torch
+
+rank = int(sys.argv[1])
+torch.distributed.init_process_group("gloo", "tcp://127.0.0.1:29500", rank=rank, world_size=2)
+import keras
+from keras.distribution import DataParallel, DeviceMesh, LayoutMap, ModelParallel, list_devices
+
+one_replica = ModelParallel(layout_map=LayoutMap(DeviceMesh((1, 2), ["batch", "model"], list_devices("cpu"))))
+rows = np.eye({ROWS}, dtype="f4"), np.full(({ROWS}, 1), 100, "f4")
+# DDP averages the replicas' gradients.
+for spread, replicas in ((DataParallel(), 2), (one_replica, 1)):
+    keras.distribution.set_distribution(spread)
+    model = keras.Sequential([keras.Input(({ROWS},)), keras.layers.Dense(1, None, False, "zeros")])
+    model.compile(keras.optimizers.SGD(float(replicas)), keras.losses.MeanAbsoluteError(reduction="sum"))
+    counts = []
+    note = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: counts.append(model.get_weights()[0][:, 0].copy()))
+    with shmfeed.start(shmfeed.Pipeline(rows, 4, shuffle=True), workers=1) as feed:
+        model.fit(feed.keras(), epochs={EPOCHS}, callbacks=[note], verbose=0)
+    np.save(f"{{replicas}} {{rank}}", counts)
+torch.distributed.barrier()
+"""
+
+
+@needs("torch")
+def test_fit_under_a_keras_distribution_on_torch(tmp_path, offline):
+    command = [*offline, sys.executable, script(tmp_path / "train.py", KERAS_ON_TORCH)]
+    variables = {"KERAS_BACKEND": "torch", "GLOO_SOCKET_IFNAME": "lo"}
+    run_together(tmp_path, *(([*command, rank], variables) for rank in range(2)))
+    for name in ("1 0", "1 1", "2 0", "2 1"):
+        assert_each_row_once_an_epoch(tmp_path / f"{name}.npy")

@@ -14,7 +14,7 @@ import shmfeed
 
 checks = SimpleNamespace(**runpy.run_path(Path(__file__).with_name("keras_checks.py")))
 start, seen, steps_of = checks.start, checks.seen, checks.steps_of
-on_jax = pytest.mark.skipif(keras.backend.backend() == "jax", reason="these train steps are stateful")
+not_on_jax = pytest.mark.skipif(keras.backend.backend() == "jax", reason="these train steps are stateful")
 
 
 class OwnSteps(keras.Sequential):
@@ -68,7 +68,7 @@ def restored(kind, path):
     return model
 
 
-KINDS = ["accumulating", "skipping", pytest.param("own optimizer", marks=on_jax), pytest.param("twice", marks=on_jax)]
+KINDS = ["accumulating", "skipping", *(pytest.param(kind, marks=not_on_jax) for kind in ("own optimizer", "twice"))]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -100,6 +100,13 @@ def test_weights_saved_after_an_interruption_resume_there(tmp_path):
     model = restored("skipping", tmp_path / "last.weights.h5")
     assert fit(model, tmp_path, initial_epoch=1) == seen(model)
     assert "save_weights" not in vars(model)
+
+
+def test_a_whole_saved_model_resumes(tmp_path):
+    saver = keras.callbacks.ModelCheckpoint(tmp_path / "last.keras", save_freq=5)
+    fit(build("skipping"), tmp_path, saver, stop=7)
+    model = keras.saving.load_model(tmp_path / "last.keras", {"Recorder": checks.Recorder})
+    assert fit(model, tmp_path, initial_epoch=1) == seen(model)
 
 
 def test_the_interrupted_model_itself_goes_on(tmp_path):
@@ -170,7 +177,8 @@ def test_mixed_float16_resumes_in_mid_epoch(tmp_path):
 
 @pytest.mark.parametrize("together", [1, 2])
 def test_joined_epochs_of_a_generator_resume(tmp_path, together):
-    source = shmfeed.generator(lambda: zip(np.split(checks.X, 6), np.split(checks.Y, 6), strict=True))
+    batches = list(zip(np.split(checks.X, 6), np.split(checks.Y, 6), strict=True))
+    source = shmfeed.generator(lambda: iter(batches))
     for stop in (8 // together, None):
         model = checks.recording(steps_per_execution=together)
         feed = start(source, None, shuffle=False)
