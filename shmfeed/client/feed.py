@@ -131,7 +131,7 @@ class Feed:
         steps = self._steps
         cursor: Cursor | None = steps.cursor(at, repeat)
         assert cursor is not None
-        end = at
+        end, ask_again = at, plain
         try:
             while (batch := cursor.next()) is not END:
                 end = Position(cursor.epoch, cursor.step, cursor.base)
@@ -152,7 +152,8 @@ class Feed:
                     yield batch
                     del batch
                 # A look at the first batch is what comes before a group is made.
-                if plain and cursor.step == at.step + 1:
+                if ask_again:
+                    ask_again = False
                     self.follow_group(reading=True)
                 if steps is not self._steps:
                     raise UsageError(
