@@ -270,6 +270,7 @@ def test_order_recipes_give_the_shares_asked_for_at_any_worker_count(recipe, sha
         assert np.bincount(LABELS[rows]) / len(rows) == pytest.approx(shares, abs=tolerance)
 
 
+@pytest.mark.heavy
 def test_a_torch_sampler_is_an_order():
     from torch.utils.data import WeightedRandomSampler
 

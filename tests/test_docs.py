@@ -107,6 +107,7 @@ def test_every_python_block_is_valid_python():
     assert len(compiled) == sum(page.read_text().count("```python") for page in PAGES)
 
 
+@pytest.mark.heavy
 def test_every_page_runs(tmp_path):
     make_files(tmp_path / "files")
     jobs = [

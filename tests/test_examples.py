@@ -128,6 +128,7 @@ def check_demo(history, scores, peak, printed, **_):
     assert all(words in printed for words in ("Accuracy", "samples a second", "Peak memory"))
 
 
+@pytest.mark.heavy
 def test_every_example_sees_all_its_rows_and_learns(ran):
     assert not {name: names["failure"] for name, names in ran.items() if "failure" in names}
     assert {f"check_{name}" for name in ran} == {name for name in globals() if name.startswith("check_")}

@@ -34,10 +34,12 @@ SCRIPT = """
 
 
 @pytest.mark.parametrize("backend", ["tensorflow", "jax"])
+@pytest.mark.heavy
 def test_a_sequence_that_holds_a_model_runs_it_in_every_worker(backend):
     assert run(SCRIPT, env=os.environ | {"KERAS_BACKEND": backend}) == "24\n"
 
 
+@pytest.mark.heavy
 def test_a_hook_may_be_the_first_to_start_the_framework():
     source = """
         import jax, numpy as np, shmfeed

@@ -223,6 +223,7 @@ def test_classes_in_main_need_no_guard_and_may_use_modules_beside_them(tmp_path)
     ]
 
 
+@pytest.mark.heavy
 def test_a_torch_dataset_gives_arrays_is_seeded_and_imports_torch_once():
     import torch
 
@@ -248,6 +249,7 @@ def test_a_torch_dataset_gives_arrays_is_seeded_and_imports_torch_once():
     assert (memory[1] - memory[0]) / 8 < 10
 
 
+@pytest.mark.heavy
 def test_keras_trains_on_every_row_of_a_generator_of_unknown_length(tmp_path):
     script = """
         import keras, numpy as np, shmfeed

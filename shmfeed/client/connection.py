@@ -219,7 +219,7 @@ class Connection:
             "Start it again, and resume from feed.state_dict()."
         )
 
-    def close(self, *, keep_leases: bool = False) -> None:
+    def close(self) -> None:
         """The socket stays open until the last batch is dropped, so that none is overwritten."""
         if self.closed or self.inherited:
             return

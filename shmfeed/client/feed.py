@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -347,9 +346,8 @@ def connect(name: str, *, rank: int | str | None = None, world_size: int | None 
     `rank="auto"` takes the rank and the world size from the framework, or else from the launcher.
     """
     view, connection = ranks.resolve(rank, world_size), dial(name, wait)
-    close = partial(connection.close, keep_leases=True)
     try:
-        return Feed(connection, view, close, rank)
+        return Feed(connection, view, connection.close, rank)
     except BaseException:
-        close()
+        connection.close()
         raise

@@ -80,6 +80,7 @@ def test_the_systemd_unit_is_valid_and_its_command_serves(background, tmp_path):
 
 
 @pytest.mark.parametrize("terminated", [False, True])
+@pytest.mark.heavy
 def test_the_torchrun_launcher_stops_its_server_however_training_ends(folder, background, terminated):
     body = f"""
         shmfeed.connect(os.environ["SHMFEED_NAME"], rank="auto", wait=0)
