@@ -9,6 +9,7 @@ from typing import Any
 from shmfeed.errors import DataError, ShmfeedError, UserCodeError
 from shmfeed.pipeline.seeding import Seeder
 from shmfeed.pipeline.work import SPOT, Spot, Stage, derive
+from shmfeed.sources.stored import SourceChangedError
 
 MAX_TRACEBACK = 8000
 
@@ -51,7 +52,9 @@ class Guard:
     ) -> None:
         """Run a built-in reader, which may crash or hang on a damaged file too."""
         if self.poison and spot in self.poison:
-            raise DataError(f"Reading {where()} failed: {self.poison[spot]}")
+            # SIGBUS is how a mapped file reports that its storage has failed.
+            kind = SourceChangedError if "SIGBUS" in self.poison[spot] else DataError
+            raise kind(f"Reading {where()} failed: {self.poison[spot]}")
         SPOT.pack_into(self.marker, 0, *spot)
         began, before = perf_counter(), resource.getrusage(resource.RUSAGE_SELF)
         try:

@@ -72,6 +72,10 @@ class Array(ABC):
     def prepare(self) -> None:  # noqa: B027
         """Import and load, once in the template, what workers should share instead of loading each."""
 
+    def paired_with(self, others: "Sequence[Array]") -> "Array":
+        """This array, or a copy that checks each row against the same row of the others."""
+        return self
+
     def origin(self) -> tuple[Sequence[StoredFile], str]:
         """The files that its values come from, and a tag that no other array of those files has."""
         files = [StoredFile.at(self.path)] if self.path else []

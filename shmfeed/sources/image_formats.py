@@ -177,6 +177,27 @@ def mended(image: Any, file: BinaryIO) -> Any:
     return image
 
 
+def lies_across(mask_file: BinaryIO, picture_path: str) -> bool:
+    """Whether an EXIF tag gives a picture or its mask a quarter turn that leaves one wide and the other tall."""
+    try:
+        with open(picture_path, "rb") as file:
+            picture_turned, picture_width = _stance(open_image(file))
+        mask_turned, mask_width = _stance(open_image(mask_file))
+    except Exception:
+        # A bad picture is reported where it is read.
+        return False
+    return (picture_turned or mask_turned) and picture_width * mask_width < 0
+
+
+def _stance(image: Any) -> tuple[bool, int]:
+    """Whether it gets a quarter turn, and by how much it is then wider than tall."""
+    # Pillow would decode a whole PNG to look for a tag.
+    tagged = "exif" in image.info or image.format == "TIFF"
+    turned = tagged and image.getexif().get(ORIENTATION) in (5, 6, 7, 8)
+    # It gives a TIFF's size as it is after the turn.
+    return turned, (image.width - image.height) * (-1 if turned and image.format != "TIFF" else 1)
+
+
 def raw_mode(image: Any) -> str:
     """Pillow's name for how the file packs its pixels. It is gone once they are loaded."""
     arguments = image.tile[0][3] if image.tile else ""

@@ -1,5 +1,7 @@
 """`images`: a folder or list of image files, as rows of one size."""
 
+import copy
+import io
 import os
 import warnings
 from collections.abc import Iterable, Sequence
@@ -62,6 +64,8 @@ def images(
 
 class Images(Array):
     decoded = True
+    #: For masks, the images that they are paired with.
+    pictures: ImageFiles | None = None
 
     def __init__(self, files: ImageFiles, label: str, size: tuple[int, int], mode: str) -> None:
         self.files, self.path, self.label, self.mask = files, files.root, label, mode == "mask"
@@ -76,6 +80,14 @@ class Images(Array):
 
     def prepare(self) -> None:
         image_decoding.load_libraries(self.rare_formats)
+
+    def paired_with(self, others: Sequence[Array]) -> Array:
+        other = others[0]
+        if not (self.mask and isinstance(other, Images) and not other.mask):
+            return self
+        paired = copy.copy(self)
+        paired.pictures = other.files
+        return paired
 
     def describe(self, row: int) -> str:
         return self.files.path(row)
@@ -93,6 +105,11 @@ class Images(Array):
                     raise UsageError(f"Cannot read the image {self.describe(row)}: {error}") from None
                 except Exception as error:  # Decoders raise a dozen types for a damaged file.
                     raise self._unreadable(row, str(error) or type(error).__name__) from None
+                if self.pictures is not None and image_formats.lies_across(io.BytesIO(data), self.pictures.path(row)):
+                    raise UsageError(
+                        f"{self.pictures.path(row)} and its mask {self.describe(row)} lie across each other once "
+                        "their EXIF rotations are applied. Store both the same way up, with the same tag or none."
+                    )
 
     def _read(self, row: int) -> bytes:
         """All of it first, since a decoder would report a failing disk as a damaged file."""

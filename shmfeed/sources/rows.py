@@ -129,12 +129,25 @@ def rows(source: Any) -> Rows:
         return source
     structure, leaves = nest.flatten(source, (tuple,))
     parts = [_as_rows(leaf, path) for leaf, path in zip(leaves, nest.paths(structure), strict=True)]
+    columns = [column for part in parts for column in part.columns]
+    parts = [replace(part, columns=tuple(_paired(column, columns) for column in part.columns)) for part in parts]
     return Rows.of(
         nest.unflatten(structure, (nest.unflatten(part.structure, part.columns) for part in parts)),
         kind="+".join(dict.fromkeys(part.kind for part in parts)),
         classes=next((part.classes for part in parts if part.classes), None),
         hooked=tuple(owner for part in parts for owner in part.hooked),
     )
+
+
+def _paired(column: Column, columns: list[Column]) -> Column:
+    """Tell a column of masks which images they belong to."""
+    for other in columns if len(column.shards) == 1 else ():
+        shard = column.shards[0].paired_with(other.shards)
+        if shard is not column.shards[0] and len(other) == len(column):
+            samples = np.arange(len(column))
+            if np.array_equal(column.locate(samples), other.locate(samples)):
+                return replace(column, shards=(shard,))
+    return column
 
 
 def _as_rows(leaf: Any, path: str) -> Rows:

@@ -132,7 +132,7 @@ def test_new_permissions_and_links_change_nothing(tmp_path, route):
 
 
 @pytest.mark.parametrize(("call", "number"), [("open", errno.EACCES), ("fstat", errno.ESTALE), ("read", errno.EIO)])
-@pytest.mark.parametrize("route", ["contiguous", "plain chunks", "image"])
+@pytest.mark.parametrize("route", ["contiguous", "plain chunks", "gzip", "image"])
 def test_a_refusal_by_the_system_is_no_samples_fault(tmp_path, monkeypatch, route, call, number):
     def fail(*arguments):
         raise OSError(number, os.strerror(number))
@@ -254,7 +254,7 @@ def test_a_fuse_mount_keeps_its_cache_entries_until_the_contents_differ(mounted)
     assert (read(shmfeed.arrays(point / "data")[1:]) == VALUES[1:] + 1).all()
 
 
-@pytest.mark.parametrize("route", ["contiguous", "plain chunks", "lzf", "virtual", "external", "image"])
+@pytest.mark.parametrize("route", ["contiguous", "plain chunks", "gzip", "lzf", "virtual", "external", "image"])
 def test_failing_storage_is_no_samples_fault(mounted, route):
     (real, point), (write, make) = mounted, ROUTES[route]
     write(real, VALUES)
@@ -262,3 +262,16 @@ def test_failing_storage_is_no_samples_fault(mounted, route):
     (real / "failing").touch()
     with pytest.raises(SourceChangedError):
         read(source)
+
+
+def test_skip_does_not_hide_failing_storage_behind_a_mapping(mounted):
+    real, point = mounted
+    write_npy(real, np.zeros((1 << 17, 64), np.uint8))
+    pipeline = shmfeed.Pipeline(shmfeed.arrays(point / "data"), 4, shuffle=True, on_error="skip")
+    with shmfeed.start(pipeline, workers=1) as feed:
+        (real / "failing").touch()
+        # Opening a file again drops its cached pages.
+        (point / "data").open().close()
+        with pytest.raises(shmfeed.DataError, match="/data"):
+            for _ in feed:
+                assert feed.stats().skipped == 0

@@ -335,6 +335,25 @@ def test_folders_pair_by_name_whatever_the_extension(tmp_path):
         pair()
 
 
+@pytest.mark.parametrize("extension", ["png", "tif"])
+@pytest.mark.parametrize("tagged", [False, True])
+@pytest.mark.parametrize("drawn_upright", [False, True])
+def test_a_mask_never_lies_across_its_turned_image(tmp_path, drawn_upright, tagged, extension):
+    exif, pixels = Image.Exif(), scene(20, 30)
+    exif[0x0112] = 6
+    for name in "ab":
+        save(tmp_path / f"images/{name}.jpg", pixels, exif=exif)
+        mask = np.rot90(pixels, -1) if drawn_upright else pixels
+        save(tmp_path / f"masks/{name}.{extension}", mask, **({"exif": exif} if tagged else {}))
+    pictures, masks = images(tmp_path / "images", size=(8, 8)), images(tmp_path / "masks", size=(8, 8), mode="mask")
+    pair = rows((pictures[1:], masks[1:]))
+    if drawn_upright == tagged:
+        with pytest.raises(UsageError, match=rf"b\.jpg and its mask .*b\.{extension} lie across"):
+            read(pair, 1)
+    else:
+        assert distance(read(pair), read(pair, 1)) < 8
+
+
 def test_paths_are_not_held_as_python_objects(tmp_path):
     first = save(tmp_path / "0.png", 0)
     for number in range(1, 5000):

@@ -10,13 +10,12 @@ from typing import Any
 import deflate
 import numpy as np
 
-from shmfeed.errors import DataError
 from shmfeed.sources.array import AnyArray, Box, Indices
 from shmfeed.sources.contiguous import Contiguous
 from shmfeed.sources.formats.container import MAX_DEFLATE_RATIO
 from shmfeed.sources.formats.converted import grouped
 from shmfeed.sources.formats.library import Address, Tiled
-from shmfeed.sources.stored import StoredFile
+from shmfeed.sources.stored import StoredFile, storage_failure
 
 DEFLATE, SHUFFLE = 1, 2
 #: The filters that are decoded here, in the order of writing.
@@ -159,7 +158,7 @@ class Chunked(Tiled):
                 if deflated:
                     raw = deflate.zlib_decompress(raw, self.chunk_bytes)
             except OSError as error:
-                raise DataError(f"Cannot read {self.label}: {error.strerror}. Check the disk.") from None
+                raise storage_failure(self.label, error) from None
             except deflate.DeflateError:
                 raw, cause = b"", "does not inflate, or fails its checksum"
         if len(raw) != self.chunk_bytes:

@@ -1,5 +1,6 @@
 """What every format offers: named variables, each of which can be read along any of its axes."""
 
+import errno
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ import numpy as np
 from shmfeed.errors import DataError, ShmfeedError
 from shmfeed.sources.array import Array
 from shmfeed.sources.formats.audit import Audit
-from shmfeed.sources.stored import StoredFile
+from shmfeed.sources.stored import StoredFile, storage_failure
 
 # Limits far above real use, past which a header is taken to be damaged.
 MAX_AXES = 32
@@ -86,6 +87,9 @@ def reading(label: str) -> Iterator[None]:
     except ShmfeedError:
         raise
     except Exception as error:
+        # A damaged header may lead to a seek before the start of the file, which is EINVAL.
+        if isinstance(error, OSError) and error.errno not in (None, 0, errno.EINVAL, errno.EOVERFLOW, errno.ENOMEM):
+            raise storage_failure(label, error) from error
         raise DataError(
             f"Cannot read {label}: {str(error) or type(error).__name__:.300}. "
             "If the file is truncated or damaged, copy or write it again."

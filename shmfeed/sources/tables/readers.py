@@ -8,12 +8,11 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from shmfeed.errors import DataError
 from shmfeed.sources.array import AnyArray, Array, CorruptError, Indices
 from shmfeed.sources.column import Column
 from shmfeed.sources.contiguous import Contiguous
 from shmfeed.sources.paths import Listing
-from shmfeed.sources.stored import StoredFile
+from shmfeed.sources.stored import StoredFile, storage_failure
 from shmfeed.sources.tables.request import CONTENTS, Contents, Field
 
 
@@ -32,7 +31,7 @@ class Text(Array):
         try:
             stored = [os.pread(descriptor, end - start, start) for start, end in spans.tolist()]
         except OSError as error:
-            raise DataError(f"Cannot read {self.label}: {error.strerror}. Check the disk.") from None
+            raise storage_failure(self.label, error) from None
         self.heap.file.check()
         out[:] = [value.decode() for value in stored]
 
