@@ -75,12 +75,13 @@ def spawn(settings: Settings, *, owned: bool, **options: Any) -> tuple[subproces
     try:
         connection.greet()
     except BaseException:
-        _stop(server, connection)
+        stop(server, connection)
         raise
     return server, connection
 
 
-def _stop(server: subprocess.Popen[bytes], connection: Connection) -> None:
+def stop(server: subprocess.Popen[bytes], connection: Connection) -> None:
+    """End a server that `spawn` started, and wait until it is gone."""
     if connection.inherited:
         return
     # The arena is emptied around the batches that are still held: by a named server as it ends, which must so
@@ -124,7 +125,7 @@ def start(
     view = ranks.resolve(rank, world_size)
     server, connection = spawn(configure(pipeline, workers, memory, name, timeout), owned=True)
     try:
-        return Feed(connection, view, lambda: _stop(server, connection), rank)
+        return Feed(connection, view, lambda: stop(server, connection), rank)
     except BaseException:
-        _stop(server, connection)
+        stop(server, connection)
         raise

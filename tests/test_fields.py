@@ -190,12 +190,15 @@ def test_endless_shards_all_take_turns_without_steps(loop):
     assert len(turns) == 70 and turns.min() >= 18
 
 
-def test_skip_does_not_hide_a_file_that_was_deleted(tmp_path):
+@pytest.mark.parametrize(
+    ("damage", "words"), [(os.unlink, "removed"), (lambda path: os.truncate(path, 9), "truncated")]
+)
+def test_skip_does_not_hide_a_file_that_was_lost_during_the_run(tmp_path, damage, words):
     for number in range(300):
         np.save(tmp_path / f"{number}.npy", [number])
     source = shmfeed.files(tmp_path / "*.npy", np.load)
-    os.unlink(tmp_path / "250.npy")
-    with pytest.raises(shmfeed.DataError, match=r"250\.npy is gone"):
+    damage(tmp_path / "250.npy")
+    with pytest.raises(shmfeed.DataError, match=rf"250\.npy was {words}"):
         batches_of(source, on_error="skip")
 
 

@@ -5,7 +5,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -138,5 +138,8 @@ def private_feed(
 
     # What the user's code prints goes to stderr, so that it cannot get into our output.
     server, connection = launch.spawn(launch.configure(pipeline, workers, memory, None, timeout), owned=True, stdout=2)
-    with server, closing(connection):
-        yield Feed(connection, View(), connection.close)
+    stop = functools.partial(launch.stop, server, connection)
+    try:
+        yield Feed(connection, View(), stop)
+    finally:
+        stop()

@@ -142,7 +142,7 @@ class Batcher:
         try:
             return collate.to_batch(self.load(items, epoch, position, row), self.pipeline.pad)
         except (Unlocated, Unusable) as error:
-            items.require_present(row)
+            items.require_unchanged(row)
             self.fail(Unlocated(error).at("Loading", items.describe(row)))
             return None
 

@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,7 +15,7 @@ from shmfeed.sources.array import AnyArray, Array, Indices
 from shmfeed.sources.column import Column
 from shmfeed.sources.paths import Listing, Paths, expand
 from shmfeed.sources.rows import Rows
-from shmfeed.sources.stored import SourceChangedError
+from shmfeed.sources.stored import StoredFiles
 
 HOOKS = ("on_epoch_end", "on_epoch_begin")
 
@@ -34,7 +35,7 @@ class Items(Array):
         for place, row in enumerate(rows.tolist()):
             out[place] = self.get(row)
 
-    def require_present(self, row: int) -> None:
+    def require_unchanged(self, row: int) -> None:
         """Called once an item has failed. Raises if that is because the source has changed."""
 
     def describe(self, row: int) -> str:
@@ -59,8 +60,13 @@ class Files(Items):
     def __init__(self, listing: Listing, load: Callable[[str], Any]) -> None:
         super().__init__(load, f"files loaded by {name_of(load)}", len(listing.paths))
         self.paths, self._given, self._folder = listing.paths, listing.given, os.getcwd()
-        # A path may also be a URL, or a key that only `load` understands.
-        self._existed = bytes(map(os.path.exists, self.paths))
+        self._stored = StoredFiles("")
+        #: Each path's row in `_stored`. It has none if it is a URL, a folder, or a key that only `load` understands.
+        self._rows = np.full(len(self.paths), -1)
+        for index, path in enumerate(self.paths):
+            with suppress(DataError):
+                self._stored.add(path)
+                self._rows[index] = len(self._stored) - 1
 
     def get(self, index: int) -> Any:
         """The user's code may take a path apart, or look it up, so it gets the path as it was given."""
@@ -69,11 +75,9 @@ class Files(Items):
             given = Path(self.paths[index]) if isinstance(given, Path) else self.paths[index]
         return self.owner(given)
 
-    def require_present(self, row: int) -> None:
-        if self._existed[row] and not os.path.exists(self.paths[row]):
-            raise SourceChangedError(
-                f"{self.paths[row]} is gone, but was there when its source was made. Leave files in place during a run."
-            )
+    def require_unchanged(self, row: int) -> None:
+        if self._rows[row] >= 0:
+            self._stored.file(self._rows[row]).check_path()
 
     def describe(self, row: int) -> str:
         return f"{self.paths[row]} (index {row})"
