@@ -114,7 +114,7 @@ def _how(array: Array) -> str:
 
 
 def _needs_library(array: Array) -> bool:
-    inner = [getattr(part, "source", part) for part in getattr(array, "parts", ())]
+    inner = [array.source] if hasattr(array, "source") else getattr(array, "parts", ())
     return isinstance(array, ThroughH5py) or any(map(_needs_library, inner))
 
 

@@ -7,17 +7,14 @@ import sys
 import threading
 from pathlib import Path
 
+from shmfeed import interpreter
 from shmfeed.errors import DataError, ShmfeedError, import_extra
 from shmfeed.sources.tables.request import Request
 
 
 def run(request: Request, folder: Path, label: str) -> None:
-    environment = {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-        "OPENBLAS_NUM_THREADS": "1",
-    }
-    command, pipe = [sys.executable, "-P", "-m", __name__], subprocess.PIPE
+    environment = interpreter.environment() | {"OPENBLAS_NUM_THREADS": "1"}
+    command, pipe = interpreter.command(__name__), subprocess.PIPE
     # In a session of its own, Ctrl-C reaches it only as the end of its input, and prints no second traceback.
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment, start_new_session=True) as child:
         assert child.stdin and child.stdout
