@@ -1,4 +1,4 @@
-"""Changing the type of whole numbers, which NumPy calls safe even where it rounds them."""
+"""Changes of type that NumPy calls safe, though they round whole numbers or wrap dates around."""
 
 from typing import Any
 
@@ -6,8 +6,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-def first_altered(values: NDArray[Any], dtype: np.dtype[Any]) -> int | None:
-    """The first whole number of an array that would have another value as `dtype`, if there is one."""
+def first_altered(values: NDArray[Any], dtype: np.dtype[Any]) -> object | None:
+    """The first whole number or time in an array that would have another value as `dtype`, if there is one."""
+    if values.dtype.names and dtype.names:
+        altered = (first_altered(values[name], dtype[name].base) for name in dtype.names)
+        return next((value for value in altered if value is not None), None)
+    if values.dtype.kind in "mM" and values.dtype != dtype:
+        returned = values.astype(dtype).astype(values.dtype)
+        return next(iter(values[(returned != values) & ~np.isnat(values)]), None)
     if values.dtype.kind not in "iu" or values.dtype == dtype or dtype.kind not in "iufc":
         return None
     if dtype.kind in "iu":

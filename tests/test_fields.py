@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from user_checks import Indexed, batches_of, epochs_of, feed_of, joined
 
@@ -71,6 +72,12 @@ def test_whole_numbers_stay_exact_when_batches_are_cut_anew():
         ([[2**70, 1]], "71 bits"),
         ([pd.DataFrame({"id": [BIG], "price": [0.5]})], f"{BIG} would change"),
         ([pd.Series([BIG, None], dtype="Int64")], f"{BIG} would change"),
+        ([pd.array([BIG, None], "Int64")], f"{BIG} would change"),
+        ([pa.table({"id": [BIG], "price": [0.5]})], f"{BIG} would change"),
+        ([np.array((BIG,), [("id", "i8")]), np.array((0.5,), [("id", "f8")])], f"{BIG} would change"),
+        ([np.datetime64("2500-01-01"), np.datetime64(1, "ns")], "2500-01-01 would change"),
+        ([pd.Series({"age": 1, "pay": 2}), pd.Series({"pay": 4, "age": 3})], "Choose one order"),
+        ([pd.DataFrame({"age": [1], "pay": [2]}), pd.DataFrame({"pay": [4], "age": [3]})], "Choose one order"),
         ([np.ma.masked_equal([1, -999], -999)], "masked array"),
     ],
 )
@@ -119,6 +126,13 @@ def endless_loops():
         for _, row in enumerate(itertools.cycle([shard])):
             yield np.array([row])
 
+    def skipping(shard):
+        for row in itertools.cycle([shard]):
+            try:
+                yield np.array([row])
+            except OSError:
+                continue
+
     def delegating(shard):
         yield from forever(shard)
 
@@ -126,7 +140,9 @@ def endless_loops():
         forever,
         counting,
         cycling,
+        skipping,
         delegating,
+        lambda shard: itertools.chain.from_iterable([np.array([shard])] for _ in itertools.count()),
         lambda shard: itertools.repeat(np.array([shard])),
         lambda shard: map(np.array, itertools.cycle([[shard]])),
         lambda shard: (batch + 0 for batch in forever(shard)),
@@ -206,11 +222,17 @@ def test_load_gets_urls_and_paths_that_still_lead_to_their_files(tmp_path, monke
     (tmp_path / "far" / "below").mkdir(parents=True)
     (tmp_path / "link").symlink_to("far/below")
     monkeypatch.chdir(tmp_path)
-    given = ["s3://bucket//0.npz?v=[1]", Path("a.npy"), "link/../b.npy"]
+    given = ["s3://bucket//0.npz?v=[1]", Path("a.npy"), "link/../b.npy", "pipe:cat a.tar"]
+    Path("a.npy").touch()
     sources = [shmfeed.files(paths, lambda path: [f"{type(path).__name__} {path}"]) for paths in (given, given[0])]
     monkeypatch.chdir("/")
     url = f"str {given[0]}"
-    assert joined(batches_of(sources[0])) == [url, f"PosixPath {tmp_path}/a.npy", f"str {tmp_path}/far/b.npy"]
+    assert joined(batches_of(sources[0])) == [
+        url,
+        f"PosixPath {tmp_path}/a.npy",
+        f"str {tmp_path}/far/b.npy",
+        f"str {given[3]}",
+    ]
     assert joined(batches_of(sources[1])) == [url]
     with pytest.raises(shmfeed.UsageError, match="list of URLs"):
         shmfeed.files("s3://bucket/*.npz", np.load)
@@ -220,3 +242,32 @@ def test_a_set_has_the_same_order_in_every_process():
     names = {f"shard-{letter}" for letter in "abcdefgh"}
     for source in (shmfeed.files(names, lambda name: [name]), shmfeed.generator(lambda name: [[name]], shards=names)):
         assert joined(batches_of(source)) == sorted(names)
+
+
+def test_a_series_in_a_batch_may_list_its_rows_in_any_order():
+    labels = pd.Series([1, 2], index=["a.png", "b.png"])
+    assert joined(batches_of(shmfeed.batches([labels, labels[::-1]]), workers=1)) == [1, 2, 2, 1]
+
+
+def test_shards_that_may_be_endless_do_not_keep_others_waiting_in_silence(capfd):
+    def generate(shard, repeat=True):
+        while repeat:
+            yield np.array([shard])
+
+    with feed_of(shmfeed.generator(generate, shards=range(40))) as feed:
+        assert len(joined(itertools.islice(feed, 9000))) == 9000
+    assert capfd.readouterr().err.count("8 of 40 shards wait until another ends") == 1
+
+
+def test_a_file_that_is_rewritten_or_a_folder_that_is_removed_is_noticed(tmp_path):
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "file").write_bytes(b"abc")
+    sources = (
+        shmfeed.files(tmp_path / "file", lambda path: np.fromfile(path, "u1")),
+        shmfeed.files(tmp_path / "folder", os.listdir),
+    )
+    (tmp_path / "folder").rmdir()
+    (tmp_path / "file").write_bytes(b"a")
+    for source, words in zip(sources, ("file was truncated", "folder was removed"), strict=True):
+        with pytest.raises(shmfeed.DataError, match=words):
+            batches_of(source, on_error="skip")

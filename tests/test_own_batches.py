@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 from support import joined, numbered
@@ -141,3 +142,23 @@ def test_a_map_that_draws_on_a_stored_picture_leaves_it_alone():
 
     source = shmfeed.samples([Image.new("L", (1, 1), 5)])
     assert [joined(epoch) for epoch in epochs_of(source, 1, epochs=3, workers=1, map_sample=brighten)] == [[6]] * 3
+
+
+@pytest.mark.parametrize("kind", ["a DataFrame's cell", "a record", "an object"])
+def test_a_map_that_writes_in_place_leaves_any_stored_sample_alone(kind):
+    class Sample:
+        def __init__(self):
+            self.x, self.everything = np.ones(2), np.zeros(40 * MIB, "u1")
+
+    def double(sample):
+        x = sample.x if kind == "an object" else sample["x"]
+        x *= 2
+        return x
+
+    stored = {
+        "a DataFrame's cell": pd.DataFrame({"x": [np.ones(2)], "label": [0]}),
+        "a record": np.ones(1, [("x", "f8", 2)]),
+        "an object": [Sample()],
+    }[kind]
+    epochs = epochs_of(shmfeed.samples(stored), 1, epochs=3, workers=1, map_sample=double)
+    assert [joined(epoch) for epoch in epochs] == [[[2, 2]]] * 3

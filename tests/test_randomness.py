@@ -55,6 +55,58 @@ def test_twins_in_two_objects_stay_in_step_through_hooks_that_use_only_one():
         assert (images == masks).all() and len(set(images)) == 30
 
 
+@pytest.mark.parametrize("where", ["hook", "generator"])
+def test_generators_that_are_seeded_alike_later_stay_in_step(where):
+    class Pairs:
+        def __init__(self):
+            self.images, self.masks = random.Random(1), random.Random(2)
+
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return [self.images.random()], [self.masks.random()]
+
+        def on_epoch_begin(self):
+            self.images.seed(7)
+            self.masks.seed(7)
+
+        def generate(self):
+            self.on_epoch_begin()
+            yield from map(self.__getitem__, range(20))
+
+    source = shmfeed.batches(Pairs()) if where == "hook" else shmfeed.generator(Pairs().generate)
+    for epoch in epochs_of(source, epochs=2):
+        assert joined(epoch, 0) == joined(epoch, 1) and len(set(joined(epoch, 0))) == 20
+
+
+@pytest.mark.parametrize("module", [random, np.random])
+def test_a_function_imported_from_a_random_module_follows_its_seed(module):
+    draw = module.random
+
+    def pair(index):
+        module.seed(index)
+        image = draw()
+        module.seed(index)
+        return image, draw()
+
+    ((images, masks),) = batches_of(shmfeed.samples(Indexed(20, pair)), 20)
+    assert (images == masks).all()
+
+
+def test_a_generator_that_a_map_makes_on_first_use_is_seeded_on_a_generators_items():
+    class Noise:
+        rng = None
+
+        def __call__(self, x):
+            self.rng = self.rng or np.random.default_rng(0)
+            return self.rng.random(len(x))
+
+    source = shmfeed.generator(lambda: (np.zeros(2) for _ in range(100)))
+    one, three = (joined(batches_of(source, map_batch=Noise(), workers=workers)) for workers in (1, 3))
+    assert one == three and len(set(one)) == 200
+
+
 def test_opencvs_generator_is_seeded():
     import cv2
 

@@ -80,6 +80,7 @@ class Connection:
         self._notices = self._context.socket(zmq.PULL)
         for option, value in ((zmq.LINGER, 0), (zmq.RCVTIMEO, LIVENESS_MILLISECONDS)):
             self._notices.setsockopt(option, value)
+        self._folder.renew()
         try:
             self._notices.bind(f"ipc://{self._folder / welcome.address}")
             self.send(protocol.Listening(observer))

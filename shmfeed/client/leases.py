@@ -116,7 +116,8 @@ class Leases:
     def close(self, release: Callable[[list[int]], None], finish: Callable[[], None]) -> None:
         """From now on, report regions as their views die, and call `finish` after the last.
 
-        A view keeps the whole arena in existence. A private one, whose server is gone by now, is emptied around it.
+        A view, or a forked child, keeps the whole arena in existence. A private one, whose server is gone by now,
+        is emptied around the views.
         """
         reporting = threading.RLock()
 
@@ -133,7 +134,7 @@ class Leases:
         self._copies.clear()
         self._after_close = report
         report()
-        if self._out and not self._shared:
+        if not self._shared:
             start = np.frombuffer(self._arena, np.uint8).ctypes.data
             addresses = map(byte_bounds, self.held())
             arena.free_all_but(self._arena, [(low - start, high - start) for low, high in addresses])

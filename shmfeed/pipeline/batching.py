@@ -1,17 +1,13 @@
 """Makes one batch: fetches its rows, runs the user's code on them, and deals with what fails."""
 
-import copy
-from collections import UserDict
 from collections.abc import Callable
-from dataclasses import is_dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from shmfeed import nest
 from shmfeed.errors import DataError, ShmfeedError, UserCodeError
-from shmfeed.pipeline import collate
+from shmfeed.pipeline import collate, copying
 from shmfeed.pipeline.collate import Batch, Stack, Unusable
 from shmfeed.pipeline.fetching import Direct, Pieces
 from shmfeed.pipeline.guard import Guard, Unlocated
@@ -25,26 +21,6 @@ from shmfeed.sources.user import Items
 
 def _arguments(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
-
-
-def _private(value: Any) -> Any:
-    """A sample that a map may write to. It may be a view of what the user's object holds for later epochs."""
-    if isinstance(value, np.ndarray):
-        return copy.deepcopy(value) if value.dtype.hasobject else value.copy()
-    if isinstance(value, str | int | float):
-        return value
-    if type(value) in (tuple, list):
-        return type(value)(map(_private, value))
-    if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make(map(_private, value))
-    if isinstance(value, dict | UserDict | SimpleNamespace) or (is_dataclass(value) and hasattr(value, "__dict__")):
-        own = copy.copy(value)
-        fields = own if isinstance(own, dict | UserDict) else vars(own)
-        fields.update({key: _private(child) for key, child in fields.items()})
-        return own
-    if isinstance(value, bytearray | set) or type(value).__module__.startswith(("PIL.", "pandas", "scipy.sparse")):
-        return value.copy() if hasattr(value, "copy") else value
-    return value.clone() if type(value).__name__ == "Tensor" and hasattr(value, "clone") else value
 
 
 class Batcher:
@@ -140,11 +116,13 @@ class Batcher:
         items, row = column.shards[0], int(column.locate(np.array([index]))[0]) if column.picks else index
         assert isinstance(items, Items)
         try:
-            return collate.to_batch(self.load(items, epoch, position, row), self.pipeline.pad)
+            batch = collate.to_batch(self.load(items, epoch, position, row), self.pipeline.pad)
         except (Unlocated, Unusable) as error:
             items.require_unchanged(row)
             self.fail(Unlocated(error).at("Loading", items.describe(row)))
             return None
+        items.require_unchanged(row)
+        return batch
 
 
 # A position of a whole batch stands for this many of its rows, so that each row has a seed of its own.
@@ -201,10 +179,10 @@ class RowBatcher(Batcher):
         def field(index: int, place: int) -> Any:
             if (out := outs[index]) is not None:
                 # A column of objects gives the very ones that it holds.
-                return _private(out[place]) if out.dtype.hasobject and self.pipeline.map_sample else out[place]
+                return copying.private(out[place]) if out.dtype.hasobject and self.pipeline.map_sample else out[place]
             if isinstance(row := rows[index][place], int):
                 value = self.load(self._items[index], epoch, start + place, row)
-                return _private(value) if self.pipeline.map_sample else value
+                return copying.private(value) if self.pipeline.map_sample else value
             frames = Stack(len(row), self.pipeline.pad)
             for one in row:
                 frames.add(

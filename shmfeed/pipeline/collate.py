@@ -13,6 +13,9 @@ MAX_FIELDS = 4096
 _NUMBERS = (int, float, complex, np.number, np.bool_)
 # float64 holds every whole number up to this size.
 _EXACT_FLOAT = 2.0**53
+# The order in which each set of pandas labels was first seen.
+_label_orders: dict[frozenset[Any], tuple[Any, ...]] = {}
+MAX_LABEL_SETS = 64
 
 
 class Unusable(Exception):
@@ -46,7 +49,7 @@ class Batch(NamedTuple):
         return state.intdigest()
 
 
-def to_arrays(value: Any, pad: Any) -> Batch:
+def to_arrays(value: Any, pad: Any, *, is_batch: bool = False) -> Batch:
     """A sample or a batch, as plain arrays."""
     leaves: list[Any] = []
     structure = _split(value, leaves, 0)
@@ -56,12 +59,15 @@ def to_arrays(value: Any, pad: Any) -> Batch:
         if type(leaf) is float or (type(leaf) is int and abs(leaf) < 1 << 63):
             leaves[index] = np.asarray(leaf)
         elif type(leaf) is not np.ndarray or leaf.dtype.kind in "OVT" or not leaf.dtype.isnative:
+            # A Series in a batch is labelled by its rows, which may come in any order.
+            if hasattr(leaf, "iloc") and (leaf.ndim == 2 or (not is_batch and leaf.index.dtype.kind == "O")):
+                _named(structure, index, _require_same_order, leaf.axes[-1])
             leaves[index] = _named(structure, index, _to_array, leaf, pad)
     return Batch(structure, leaves)
 
 
 def to_batch(value: Any, pad: Any) -> Batch:
-    structure, leaves = batch = to_arrays(value, pad)
+    structure, leaves = batch = to_arrays(value, pad, is_batch=True)
     if len({len(leaf) for leaf in leaves if leaf.ndim}) > 1:
         shapes = ", ".join(f"{path} is {leaf.shape}" for path, leaf in zip(nest.paths(structure), leaves, strict=True))
         raise Unusable(
@@ -132,9 +138,8 @@ def _to_array(value: Any, pad: Any) -> AnyArray:
         array: AnyArray = np.asarray(value.detach() if hasattr(value, "detach") else value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise Unusable(f"is a {type(value).__name__} that NumPy cannot take ({error}). Return an array") from None
-    if hasattr(value, "iloc") and _may_be_rounded(array):
-        # pandas makes floats of whole numbers that stand beside floats or missing values.
-        array = value.astype(object).to_numpy(na_value=np.nan)
+    if not isinstance(value, np.ndarray | np.generic) and _may_be_rounded(array):
+        _refuse_rounded(value)
     if array.dtype.kind == "T":
         array = array.astype(object)
     if not array.dtype.hasobject:
@@ -160,6 +165,32 @@ def _list_to_array(values: list[Any], pad: Any) -> AnyArray:
 
 def _may_be_rounded(array: AnyArray) -> bool:
     return array.dtype == np.float64 and bool((np.abs(array) >= _EXACT_FLOAT).any())
+
+
+def _refuse_rounded(value: Any) -> None:
+    """pandas and Arrow make floats of whole numbers that stand beside floats or missing values."""
+    if hasattr(value, "to_pylist"):
+        cells = nest.flatten(value.to_pylist())[1]
+    else:
+        cells = np.asarray(value.astype(object) if hasattr(value, "iloc") else value, object).ravel().tolist()
+    for cell in cells:
+        if isinstance(cell, int | np.integer) and float(cell) != int(cell):
+            raise Unusable(
+                f"becomes float64 in NumPy, where {cell} would change. Return such numbers as a field of their own, "
+                "with no missing values"
+            )
+
+
+def _require_same_order(labels: Any) -> None:
+    """An array has no labels, so the same ones in another order would swap its columns."""
+    order = tuple(labels)
+    if len(_label_orders) < MAX_LABEL_SETS:
+        _label_orders.setdefault(frozenset(order), order)
+    if (first := _label_orders.get(frozenset(order), order)) != order and len(first) == len(order):
+        raise Unusable(
+            f"has the labels {list(order)!r:.200}, which came before as {list(first)!r:.200}. Choose one order, as in "
+            "frame[names], or return its to_numpy() if the order is meant to change"
+        )
 
 
 def _common_type(parts: Sequence[AnyArray]) -> np.dtype[Any]:

@@ -10,6 +10,8 @@ from typing import Any
 
 # Each of these ends only when an iterator inside it does.
 _WRAPPERS = (map, zip, enumerate, filter, itertools.starmap)
+_RETURNS = ("RETURN_VALUE", "RETURN_CONST")
+_NEVER_FALL_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT", "RERAISE", "RAISE_VARARGS")
 
 
 def never_ends(iterator: object) -> bool:
@@ -18,10 +20,12 @@ def never_ends(iterator: object) -> bool:
         return True
     if isinstance(iterator, itertools.repeat):
         return operator.length_hint(iterator, -1) < 0
+    if isinstance(iterator, itertools.chain):
+        return any(map(never_ends, _iterators_in(iterator)))
     if isinstance(iterator, _WRAPPERS):
         inner = _iterators_in(iterator)
         return bool(inner) and all(map(never_ends, inner))
-    return isinstance(iterator, GeneratorType) and iterator.gi_frame is not None and _never_returns(iterator)
+    return isinstance(iterator, GeneratorType) and not _may_return(iterator)
 
 
 def _iterators_in(holder: object) -> list[object]:
@@ -35,26 +39,36 @@ def _all_iterators(parts: tuple[object, ...]) -> bool:
     return all(isinstance(part, Iterator) for part in parts)
 
 
-def _never_returns(generator: "GeneratorType[Any, Any, Any]") -> bool:
-    code = list(dis.get_instructions(generator.gi_code))
-    returns = [step for step in code if step.opname in ("RETURN_VALUE", "RETURN_CONST")]
-    if not returns:
-        # The compiler leaves out all that follows a `while True` with no `break`.
+def _may_return(generator: "GeneratorType[Any, Any, Any]") -> bool:
+    """Whether any path through its bytecode leads from where it is suspended to a `return`."""
+    if generator.gi_frame is None:
         return True
-    if "suppress" in generator.gi_code.co_names or any(step.opname == "CHECK_EXC_MATCH" for step in code):
-        # An exception may be its way out, as with `except EOFError: return`.
-        return False
     if never_ends(generator.gi_yieldfrom):
-        return True
-    # The iterators of the `for` loops around its `yield` are the last things that it holds, outermost first.
-    assert generator.gi_frame is not None
-    loops = [
-        step for step in code if step.opname == "FOR_ITER" and step.offset < generator.gi_frame.f_lasti < step.argval
-    ]
-    iterators = _iterators_in(generator)[: -1 if generator.gi_yieldfrom else None]
-    if not loops or len(iterators) < len(loops):
         return False
-    outermost = loops[0]
-    body = [step for step in code if outermost.offset < step.offset < outermost.argval]
-    leaves = any(step in returns or (step.opcode in dis.hasjrel and step.argval >= outermost.argval) for step in body)
-    return not leaves and never_ends(iterators[-len(loops)])
+    bytecode: Any = dis.Bytecode(generator.gi_code)
+    steps = {step.offset: step for step in bytecode}
+    following, suspended = dict(itertools.pairwise(steps)), generator.gi_frame.f_lasti
+
+    # The iterators of the `for` loops around its `yield` are the last things that it holds, outermost first.
+    loops = [step for step in steps.values() if step.opname == "FOR_ITER" and step.offset < suspended < step.argval]
+    iterators = _iterators_in(generator)[: -1 if generator.gi_yieldfrom else None]
+    innermost_first = zip(reversed(loops), reversed(iterators), strict=False)
+    endless = {loop.offset for loop, iterator in innermost_first if never_ends(iterator)}
+
+    def may_catch(handler: int) -> bool:
+        is_with_block = handler in following and steps[following[handler]].opname == "WITH_EXCEPT_START"
+        return not is_with_block or "suppress" in generator.gi_code.co_names
+
+    handlers = [entry for entry in bytecode.exception_entries if may_catch(entry.target)]
+    reached = [suspended]
+    for offset in reached:
+        step = steps.get(offset)
+        if step is None or step.opname in _RETURNS:
+            return True
+        onward = {entry.target for entry in handlers if entry.start <= offset < entry.end}
+        if step.opcode in dis.hasjrel and offset not in endless:
+            onward.add(step.argval)
+        if step.opname not in _NEVER_FALL_THROUGH and offset in following:
+            onward.add(following[offset])
+        reached += onward.difference(reached)
+    return False

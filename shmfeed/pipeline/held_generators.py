@@ -5,6 +5,7 @@ import random
 import sys
 import sysconfig
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from importlib import import_module
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -19,6 +20,14 @@ _LIBRARIES = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "plat
 _NOT_SEARCHED = {"shmfeed", "numpy", "scipy", "pandas", "h5py", "torch", "tensorflow", "keras", "jax"}
 
 
+#: The modules whose functions are methods of one global generator.
+GLOBAL_GENERATORS = ("random", "numpy.random")
+
+
+def global_generator(module: str) -> object:
+    return import_module(module).random.__self__
+
+
 class HeldGenerator(NamedTuple):
     generator: object
     seed: Callable[[int], object]
@@ -30,7 +39,7 @@ def find_generators(roots: Iterable[object]) -> list[HeldGenerator]:
     """In a fixed order. A generator's place in it goes into its seeds, and so is part of what makes a stream."""
     reachable = _reachable(roots)
     found = {id(each): held for each in reachable if (held := _as_generator(each))}
-    globals_ = {id(np.random.random.__self__), id(random.random.__self__)}  # type: ignore[attr-defined]
+    globals_ = {id(global_generator(name)) for name in GLOBAL_GENERATORS}
     for each in _held_by_libraries(reachable):
         if id(each) not in globals_ and (held := _as_generator(each)):
             found.setdefault(id(each), held)
@@ -116,12 +125,15 @@ def _children(holder: Any) -> Iterable[object]:
     if issubclass(kind, ModuleType):
         return vars(holder).values() if _is_users(vars(holder).get("__file__")) else ()
     if issubclass(kind, type):
-        home = sys.modules.get(holder.__module__)
-        mine = home is None or holder.__module__ == "__main__" or _is_users(vars(home).get("__file__"))
-        return (*vars(holder).values(), *holder.__bases__) if mine else ()
+        return (*vars(holder).values(), *holder.__bases__) if is_users_class(holder) else ()
     if issubclass(kind, list | tuple | dict | set) and len(holder) > MAX_CONTAINER:
         return ()
     return gc.get_referents(holder)
+
+
+def is_users_class(kind: type) -> bool:
+    home = sys.modules.get(kind.__module__)
+    return home is None or kind.__module__ == "__main__" or _is_users(vars(home).get("__file__"))
 
 
 def _is_users(path: str | None) -> bool:

@@ -1,5 +1,6 @@
 """Runs the user's generators. A lane is one call of the function, kept alive in one worker between tasks."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,8 @@ from shmfeed.pipeline.work import OPEN_SHARDS, Pull, Stage
 from shmfeed.sources.user import Generated
 
 _END = object()
+# An endless shard may look just like a long one. Past this many batches, the user is told what is at stake.
+SUSPICIOUS_LENGTH = 256
 
 
 @dataclass
@@ -25,6 +28,8 @@ class Lane:
     pending: Batch | None = None
     #: Items in a row that had no rows.
     empty: int = 0
+    #: Whether it is known never to end, where other shards wait for it.
+    endless: bool = False
 
     def advance(self) -> None:
         assert self.pending is not None
@@ -67,11 +72,21 @@ class Lanes:
             finally:
                 if lane.pending is None:
                     self._lanes.pop((pull.run, pull.epoch, pull.lane), None)
+            self._observe(pull, lane)
         return lane.pending
 
-    def keeps_others_waiting(self, lane: Lane) -> bool:
-        """Whether it would hold its place for ever, among more shards than are open at a time."""
-        return len(self._source.shards or ()) > OPEN_SHARDS and never_ends(lane.iterator)
+    def _observe(self, pull: Pull, lane: Lane) -> None:
+        shards = len(self._source.shards or ())
+        others_wait = shards > OPEN_SHARDS and self._source.steps is None
+        if not lane.position:
+            self._guard.seeder.match_twins()
+            lane.endless = others_wait and never_ends(lane.iterator)
+        elif lane.position == SUSPICIOUS_LENGTH and others_wait and not (lane.endless or pull.lane or pull.epoch):
+            logging.getLogger("shmfeed").warning(
+                "shmfeed: %d of %d shards wait until another ends, and the first has not after %d batches. If they are "
+                "endless, give shmfeed.generator(fn, shards=..., steps=N), or those are never read.",
+                *(shards - OPEN_SHARDS, shards, SUSPICIOUS_LENGTH),
+            )
 
     def _call(self, pull: Pull) -> Iterator[Any]:
         function, shards = self._source.function, self._source.shards

@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from resource import RUSAGE_SELF, getrusage
 from time import perf_counter
 from typing import Any
@@ -54,6 +55,8 @@ class Maker:
             self.batcher = RowBatcher(pipeline, self.guard, kind(self.reading, pipeline.seed, shuffle))
         #: Whether rows are read straight into their region, with no user code between.
         self.plain = isinstance(self.batcher, RowBatcher) and not (self.batcher.by_sample or pipeline.map_batch)
+        # The template tries the maps of every other source, but cannot take a generator's items.
+        self._maps_are_untried = generated and bool(pipeline.map_sample or pipeline.map_batch)
         #: What every task fails with, once a hook has failed.
         self.broken: ShmfeedError | None = None
 
@@ -75,6 +78,7 @@ class Maker:
                             self.guard.call((stage, 0, number), number, 0, method)
                         except Unlocated as error:
                             raise error.at(f"{items.label}.{name}", f"epoch {number}") from None
+                        self.guard.seeder.match_twins()
         for items in self.items:
             if not isinstance(items, user.Files) and user.length_of(items.owner) != len(items):
                 raise UserCodeError(
@@ -140,6 +144,8 @@ class Maker:
     def _do(self, task: Task, extra: dict[str, Any]) -> None:
         match task.work:
             case Cut() as cut:
+                if self._maps_are_untried:
+                    self._try_maps(task, cut)
                 if task.part or task.parts or not (self.plain and self._read_in_place(task, cut)):
                     self._make(task, cut)
             case Block(index):
@@ -158,6 +164,15 @@ class Maker:
                 order = self.order(epoch)
                 extra["digest"] = xxh3_64_intdigest(order.data)
                 self._write(Batch(None, [order]))
+
+    def _try_maps(self, task: Task, cut: Cut) -> None:
+        """Run them on one position, so that a random generator which they make on first use is seeded too."""
+        self._maps_are_untried, batcher = False, self.batcher
+        span = cut.epoch, cut.start, cut.start + 1
+        with suppress(ShmfeedError):
+            batcher.finish([part] if (part := batcher.gather(task, *span)) else [], task, *span)
+        batcher.skipped = []
+        self.guard.seeder.search()
 
     def _write(self, batch: Batch | None) -> bool:
         """False where a later batch of a group does not fit. The first gets a larger region."""
@@ -239,8 +254,7 @@ class Maker:
                 # Until its next turn, another shard may fill a buffer that both use.
                 lane.pending = batch.copy()
                 return
-            if not lane.position:
-                extra["endless"] = self._lanes.keeps_others_waiting(lane)
+            extra["endless"] = lane.endless and not pull.start
             rows.append(count)
             lane.empty = 0 if count else lane.empty + 1
             if lane.empty == MAX_EMPTY:

@@ -71,7 +71,8 @@ def last_digests(maker: Maker, which: int, rows: tuple[int, ...]) -> tuple[int, 
         try:
             # A call may make a generator that the next needs seeded.
             maker.guard.seeder.search()
-            digests.append(collate.to_arrays(maker.batcher.load(items, 0, 0, row), maker.pipeline.pad).digest())
+            item = maker.batcher.load(items, 0, 0, row)
+            digests.append(collate.to_arrays(item, maker.pipeline.pad, is_batch=maker.pipeline.whole).digest())
         except (Unlocated, Unusable):
             return 0, 0
     return digests[-2], digests[-1]

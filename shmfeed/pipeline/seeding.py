@@ -30,31 +30,43 @@ def rng() -> np.random.Generator:
 
 
 class Seeder:
-    """Generators that were in the same state when they were found are twins, and get the same seeds.
+    """Generators that were once seen in the same state are twins, and get the same seeds from then on.
 
     People seed two alike, one for images and one for masks, so that both are changed in the same way.
     """
 
     def __init__(self, roots: Iterable[object]) -> None:
         self._roots = list(roots)
-        #: By a generator's id: its state when it was first found, and the generator, so that the id stays its own.
-        self._first_states: dict[int, tuple[Hashable, object]] = {}
+        self._held: list[HeldGenerator] = []
+        #: For each generator, the place in that list of the first of its twins.
+        self._numbers: list[int] = []
         self.search()
 
     def search(self) -> None:
         """Look for generators, and again after user code has run and may have made some."""
-        known, self._first_states = self._first_states, {}
-        numbers: dict[Hashable, int] = {}
-        self._numbered: list[tuple[int, HeldGenerator]] = []
-        for number, held in enumerate(find_generators(self._roots)):
-            state = known[id(held.generator)][0] if id(held.generator) in known else held.state()
-            self._first_states[id(held.generator)] = state, held.generator
-            self._numbered.append((numbers.setdefault(state, number), held))
+        groups = {id(held.generator): number for held, number in zip(self._held, self._numbers, strict=True)}
+        found = find_generators(self._roots)
+        self._numbers = _first_places([groups.get(id(held.generator), object()) for held in found])
+        self._held = found
+        self.match_twins()
+
+    def match_twins(self) -> None:
+        """Call it after user code that may have seeded generators alike."""
+        for place, first in enumerate(_first_places([held.state() for held in self._held])):
+            kept, joining = sorted((self._numbers[first], self._numbers[place]))
+            if kept != joining:
+                self._numbers = [kept if number == joining else number for number in self._numbers]
 
     def seed(self, key: int) -> None:
         _seed_globals(key)
-        for number, held in self._numbered:
+        for held, number in zip(self._held, self._numbers, strict=True):
             held.seed(xxh3_64_intdigest(key.to_bytes(8), number))
+
+
+def _first_places(values: list[Hashable]) -> list[int]:
+    """For each value, the place of the first that equals it."""
+    places: dict[Hashable, int] = {}
+    return [places.setdefault(value, place) for place, value in enumerate(values)]
 
 
 def _seed_globals(key: int) -> None:

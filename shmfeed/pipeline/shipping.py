@@ -8,6 +8,7 @@ import marshal
 import mmap
 import os
 import pickle
+import random
 import struct
 import sys
 from types import CodeType, FunctionType
@@ -18,6 +19,7 @@ import numpy as np
 from xxhash import xxh3_64
 
 from shmfeed.errors import ShmfeedError, UsageError
+from shmfeed.pipeline.held_generators import GLOBAL_GENERATORS, global_generator
 from shmfeed.ring.arena import memfd
 from shmfeed.ring.space import aligned
 from shmfeed.sources import memmap
@@ -34,6 +36,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(obj, 2),)
         if isinstance(obj, np.ndarray) and (place := memmap.place_of(obj)):
             return memmap.Place.open, (place,)
+        if isinstance(obj, random.Random | np.random.RandomState):
+            # `from random import random` holds the global generator, and a copy would not follow `random.seed`.
+            for module in GLOBAL_GENERATORS:
+                if obj is global_generator(module):
+                    return global_generator, (module,)
         if h5py and isinstance(obj, h5py.HLObject):
             if not obj:
                 # An attribute left from a `with` block. It is no more usable there than here.

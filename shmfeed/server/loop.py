@@ -201,6 +201,8 @@ class Server:
             peer.notices = self.context.socket(self.zmq.PUSH)
             peer.notices.setsockopt(self.zmq.LINGER, 0)
             peer.notices.setsockopt(self.zmq.SNDHWM, MAX_UNREAD_NOTICES)
+            with suppress(ServerError):
+                self.folder.renew()
             peer.notices.connect(f"ipc://{self.folder / peer.address}")
             self._notify(peer, protocol.Answer(0, 0))
             if not request.observer:

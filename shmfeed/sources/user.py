@@ -3,7 +3,6 @@
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,9 +14,11 @@ from shmfeed.sources.array import AnyArray, Array, Indices
 from shmfeed.sources.column import Column
 from shmfeed.sources.paths import Listing, Paths, expand
 from shmfeed.sources.rows import Rows
-from shmfeed.sources.stored import StoredFiles
+from shmfeed.sources.stored import StoredFiles, storage_failure
 
 HOOKS = ("on_epoch_end", "on_epoch_begin")
+# What `files` may be given apart from files: a folder, or a URL or other key that only `load` understands.
+FOLDER, KEY = -1, -2
 
 
 class Items(Array):
@@ -36,7 +37,7 @@ class Items(Array):
             out[place] = self.get(row)
 
     def require_unchanged(self, row: int) -> None:
-        """Called once an item has failed. Raises if that is because the source has changed."""
+        """Called after an item was loaded, or failed to be. Raises if the source has changed under it."""
 
     def describe(self, row: int) -> str:
         # In a list of paths, the item says more than its index.
@@ -48,8 +49,17 @@ class Items(Array):
 class PandasItems(Items):
     """A Series or DataFrame, whose own brackets would look up a label or a column."""
 
+    def __init__(self, owner: Any, label: str, length: int) -> None:
+        super().__init__(owner, label, length)
+        self._is_mixed = owner.ndim == 2 and owner.dtypes.nunique() > 1
+
     def get(self, index: int) -> Any:
-        return self.owner.iloc[index]
+        row = self.owner.iloc[index]
+        if self._is_mixed and row.dtype != object:
+            # pandas has made floats of the whole numbers, which rounds large ids.
+            cells = [self.owner.iat[index, column] for column in range(len(row))]
+            return type(row)(cells, row.index, object, row.name)
+        return row
 
 
 def _is_pandas(owner: Any) -> bool:
@@ -61,23 +71,32 @@ class Files(Items):
         super().__init__(load, f"files loaded by {name_of(load)}", len(listing.paths))
         self.paths, self._given, self._folder = listing.paths, listing.given, os.getcwd()
         self._stored = StoredFiles("")
-        #: Each path's row in `_stored`. It has none if it is a URL, a folder, or a key that only `load` understands.
-        self._rows = np.full(len(self.paths), -1)
+        #: Each path's row in `_stored`, or what else it is.
+        self._rows = np.empty(len(self.paths), np.int64)
         for index, path in enumerate(self.paths):
-            with suppress(DataError):
+            try:
                 self._stored.add(path)
                 self._rows[index] = len(self._stored) - 1
+            except DataError:
+                self._rows[index] = FOLDER if os.path.isdir(path) else KEY
 
     def get(self, index: int) -> Any:
         """The user's code may take a path apart, or look it up, so it gets the path as it was given."""
         given = self._given[index]
-        if os.getcwd() != self._folder and not os.path.isabs(given):
+        if os.getcwd() != self._folder and self._is_relative_path(given):
             given = Path(self.paths[index]) if isinstance(given, Path) else self.paths[index]
         return self.owner(given)
+
+    def _is_relative_path(self, given: Any) -> bool:
+        """As opposed to a key, such as "pipe:cat a.tar". The stem of a file's name counts if it has a folder."""
+        named = os.path.join(self._folder, os.path.dirname(given) or given)
+        return not os.path.isabs(given) and os.path.exists(named)
 
     def require_unchanged(self, row: int) -> None:
         if self._rows[row] >= 0:
             self._stored.file(self._rows[row]).check_path()
+        elif self._rows[row] == FOLDER and not os.path.isdir(self.paths[row]):
+            raise storage_failure(self.paths[row], FileNotFoundError())
 
     def describe(self, row: int) -> str:
         return f"{self.paths[row]} (index {row})"
@@ -135,12 +154,7 @@ def _indexed(owner: Any, kind: str) -> Rows:
             "For something that can only be iterated, use shmfeed.generator(lambda: iter(that))."
         )
     hooked = (owner,) if any(hook(owner, which) for which in HOOKS) else ()
-    if _is_pandas(owner):
-        # A row of whole numbers and floats would be all floats, and large ids rounded.
-        is_mixed = owner.ndim == 2 and owner.dtypes.nunique() > 1
-        items: Items = PandasItems(owner.astype(object) if is_mixed else owner, name, length)
-    else:
-        items = Items(owner, name, length)
+    items = (PandasItems if _is_pandas(owner) else Items)(owner, name, length)
     return Rows.of(Column.of([items]), kind=kind, hooked=hooked, whole=kind == "batches")
 
 
