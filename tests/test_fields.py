@@ -271,3 +271,12 @@ def test_a_file_that_is_rewritten_or_a_folder_that_is_removed_is_noticed(tmp_pat
     for source, words in zip(sources, ("file was truncated", "folder was removed"), strict=True):
         with pytest.raises(shmfeed.DataError, match=words):
             batches_of(source, on_error="skip")
+
+
+def test_load_may_open_its_file_for_writing(tmp_path):
+    def load(path):
+        os.utime(path)
+        return np.load(path)
+
+    np.save(tmp_path / "a.npy", [1, 2])
+    assert [joined(epoch) for epoch in epochs_of(shmfeed.files(tmp_path / "a.npy", load), epochs=2)] == [[1, 2]] * 2

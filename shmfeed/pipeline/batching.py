@@ -118,10 +118,10 @@ class Batcher:
         try:
             batch = collate.to_batch(self.load(items, epoch, position, row), self.pipeline.pad)
         except (Unlocated, Unusable) as error:
-            items.require_unchanged(row)
+            items.require_unchanged(row, failed=True)
             self.fail(Unlocated(error).at("Loading", items.describe(row)))
             return None
-        items.require_unchanged(row)
+        items.require_unchanged(row, failed=False)
         return batch
 
 

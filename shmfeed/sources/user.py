@@ -36,7 +36,7 @@ class Items(Array):
         for place, row in enumerate(rows.tolist()):
             out[place] = self.get(row)
 
-    def require_unchanged(self, row: int) -> None:
+    def require_unchanged(self, row: int, *, failed: bool) -> None:
         """Called after an item was loaded, or failed to be. Raises if the source has changed under it."""
 
     def describe(self, row: int) -> str:
@@ -92,9 +92,12 @@ class Files(Items):
         named = os.path.join(self._folder, os.path.dirname(given) or given)
         return not os.path.isabs(given) and os.path.exists(named)
 
-    def require_unchanged(self, row: int) -> None:
+    def require_unchanged(self, row: int, *, failed: bool) -> None:
         if self._rows[row] >= 0:
-            self._stored.file(self._rows[row]).check_path()
+            file = self._stored.file(self._rows[row])
+            # `load` may have moved its time, as opening HDF5 for writing does.
+            if failed or (os.path.exists(file.path) and os.path.getsize(file.path) != file.size):
+                file.check_path()
         elif self._rows[row] == FOLDER and not os.path.isdir(self.paths[row]):
             raise storage_failure(self.paths[row], FileNotFoundError())
 
