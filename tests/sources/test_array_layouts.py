@@ -3,6 +3,7 @@
 SHMFEED_LAYOUT_CASES lengthens the run, and SHMFEED_LAYOUT_SEED is the seed of its first case.
 """
 
+import io
 import math
 import os
 import random
@@ -17,8 +18,9 @@ import numpy as np
 import pytest
 import scipy.io
 import scipy.sparse
-from array_checks import array_of, assert_reads, leave_edges_unfiltered, needs_h5py
+from array_checks import array_of, assert_reads, leave_edges_unfiltered, needs_h5py, read
 
+import shmfeed
 from shmfeed.sources import stored, unpack
 from shmfeed.sources.formats import chunk_table, converted, library
 
@@ -256,6 +258,10 @@ def netcdf_attributes(chance, values):
     for name, count in (("valid_range", 2), ("valid_min", 1), ("valid_max", 1)):
         if chance.flip(0.2):
             attributes[name] = mark(count)
+            # On packed integers, a whole number in floating point may be in either units.
+            is_packed = own.kind != "f" and {"scale_factor", "add_offset"} & set(attributes)
+            if is_packed and (np.abs(attributes[name]) < 1e19).all() and (attributes[name] % 1 == 0).all():
+                attributes[name] = attributes[name].astype(own)
     if own.kind == "i" and chance.flip(0.25):
         attributes["_Unsigned"] = chance.choice(["true", "True", "false"])
     return attributes
@@ -274,14 +280,29 @@ def netcdf_read(variable):
     return np.ma.stack([variable[index] for index in np.ndindex(variable.shape[:-1])]).reshape(variable.shape)
 
 
+def has_unmarked_padding(path, name, variable):
+    attributes, dtype = set(variable.ncattrs()) - {"_Unsigned"}, np.dtype(variable.dtype)
+    if dtype.kind not in "iu" or "_FillValue" in attributes or (attributes and dtype.itemsize > 1):
+        return False
+    if not h5py.is_hdf5(path):
+        return False
+    with h5py.File(io.BytesIO(path.read_bytes())) as file:
+        group, slash, last = name.rpartition("/")
+        return file.get(f"{group}{slash}_nc4_non_coord_{last}", file.get(name)).shape != variable.shape
+
+
 def check_netcdf(chance, path):
     with netCDF4.Dataset(path) as file:
         variables = dict(file.variables)
         for group in file.groups.values():
             variables |= {f"{group.name}/{name}": variable for name, variable in group.variables.items()}
         loaded = {name: (netcdf_read(each), each.ncattrs()) for name, each in variables.items() if each.size}
+        unmarked_padding = [name for name in loaded if has_unmarked_padding(path, name, variables[name])]
     for name, (masked, attributes) in loaded.items():
-        if masked.dtype == object:
+        if name in unmarked_padding:
+            with pytest.raises(shmfeed.DataError, match="no _FillValue"):
+                read(array_of(path, name))
+        elif masked.dtype == object:
             if masked.ndim == 1:
                 check(chance, path, name, masked)
         elif masked.dtype.kind == "f" or (masked.dtype.kind != "S" and set(attributes) - {"_Unsigned"}):

@@ -2,9 +2,11 @@ import h5py
 import netCDF4
 import numpy as np
 import pytest
+import scipy.io
 from array_checks import array_of, assert_reads, names_in, read
 
 import shmfeed
+from shmfeed.sources import cache
 from shmfeed.sources.contiguous import Contiguous
 
 FORMATS = ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA", "NETCDF4_CLASSIC", "NETCDF4"]
@@ -92,16 +94,40 @@ def test_a_range_in_unpacked_units_does_not_blank_packed_values(tmp_path, kind, 
     np.testing.assert_allclose(read(array_of(path)), [250, np.nan, 300], atol=0.001)
 
 
-def test_a_float_range_in_stored_units_applies(tmp_path):
-    path = write_vector(tmp_path / "a.nc", np.int16([0, 100, 102]), scale_factor=0.5, valid_range=[0.0, 100.0])
-    assert_reads(path, "x", np.array([0, 50, np.nan]))
+@pytest.mark.parametrize(
+    ("dtype", "scale", "offset", "bounds", "unusual", "valid", "invalid"),
+    [
+        ("u1", 0.1, 0, [0, 100], 254, 100, 254),
+        ("i2", 0.0001, 0, [-100, 16000], 20000, 16000, 16001),
+        ("i2", 0.01, 0, [-5, 40], 10, 4000, 4001),
+        ("i2", 0.002, 260, [0, 400], 10, -30000, -32767),
+    ],
+)
+def test_the_units_of_a_float_range_are_the_same_in_every_shard(
+    tmp_path, dtype, scale, offset, bounds, unusual, valid, invalid
+):
+    attributes = {"scale_factor": scale, "add_offset": float(offset), "valid_range": np.float32(bounds)}
+    for first in (valid, unusual):
+        path = write_vector(tmp_path / f"{first}.nc", np.array([first] * 2000 + [valid, invalid], dtype), **attributes)
+        np.testing.assert_allclose(read(array_of(path))[-2:], [valid * scale + offset, np.nan])
 
 
-@pytest.mark.parametrize("valid_count", [0, 2000])
-def test_one_invalid_value_does_not_change_the_units_of_a_range(tmp_path, valid_count):
-    raw = np.concatenate([[150], np.full(70_000, -1), np.full(valid_count, 10)]).astype("i2")
-    path = write_vector(tmp_path / "a.nc", raw, _FillValue=-1, scale_factor=0.5, valid_range=[0.0, 100.0])
-    assert_reads(path, "x", np.where(raw == 10, 5.0, np.nan))
+@pytest.mark.parametrize(
+    ("dtype", "scale", "bounds"),
+    [
+        ("u1", 0.5, {"valid_range": [0.0, 100.0]}),
+        ("i2", 0.5, {"valid_range": [0.0, 100.0]}),
+        ("i2", 0.01, {"valid_range": [0.0, 100.0]}),
+        ("i2", 0.001, {"valid_max": 100.0}),
+    ],
+)
+def test_a_range_that_may_be_in_either_units_is_refused_where_that_matters(tmp_path, dtype, scale, bounds):
+    path = write_vector(
+        tmp_path / "a.nc", np.array([0, 100, 99, 102], dtype), _FillValue=99, scale_factor=scale, **bounds
+    )
+    np.testing.assert_allclose(read(array_of(path), [0, 1, 2]), [0, 100 * scale, np.nan])
+    with pytest.raises(shmfeed.DataError, match=r"a\.nc\['x'\] may be in stored or in unpacked units.* 102 "):
+        read(array_of(path))
 
 
 def test_large_integers_are_never_rounded(tmp_path):
@@ -137,7 +163,10 @@ def test_a_variable_is_as_long_as_its_unlimited_dimension(tmp_path, dropped):
             for name in set(dropped) & set(node.attrs):
                 del node.attrs[name]
     assert_reads(path, "time", np.array([1, 2, 3, np.nan]))
-    assert_reads(path, "counts", np.int16([5, -32767, -32767, -32767]))
+    for counts in (array_of(path, "counts"), cache.unpacked(array_of(path, "counts"))):
+        assert read(counts, [0]).tolist() == [5]
+        with pytest.raises(shmfeed.DataError, match=r"counts.*only \(1,\) was written.*no _FillValue"):
+            read(counts, [1])
     assert_reads(path, "unwritten", np.full(4, np.nan, "f4"))
     assert_reads(path, "ragged", np.fromiter([np.int32([1, 2]), *[np.int32([])] * 3], object))
     assert len(shmfeed.arrays(path, ("time", "g/longest"))) == 4
@@ -170,3 +199,12 @@ def test_the_records_of_a_streamed_file_are_counted_by_its_size(tmp_path):
 def test_a_missing_value_in_double_precision_marks_single_precision_values(tmp_path):
     path = write_vector(tmp_path / "a.nc", np.float32([1e20, 3]), missing_value=np.float64(1e20))
     assert_reads(path, "x", np.float32([np.nan, 3]))
+
+
+@pytest.mark.parametrize("fill", [1e20, -999.9])
+def test_a_fill_value_in_double_precision_marks_single_precision_values(tmp_path, fill):
+    with scipy.io.netcdf_file(tmp_path / "a.nc", "w") as file:
+        file.createDimension("n", 2)
+        variable = file.createVariable("x", "f4", ("n",))
+        variable[:], variable._FillValue = [fill, 3], np.float64(fill)
+    assert_reads(tmp_path / "a.nc", "x", np.float32([np.nan, 3]))

@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from shmfeed.errors import DataError
-from shmfeed.sources.array import AnyArray, Array
+from shmfeed.sources.array import AnyArray
 from shmfeed.sources.formats.container import Variable
 from shmfeed.sources.formats.converted import Converted
 
@@ -28,9 +27,8 @@ DEFAULT_FILLS = {
     "f4": 9.969209968386869e36,
     "f8": 9.969209968386869e36,
 }
-# A range's units are judged by this many values that are not missing. The search for them must not delay the start.
-ENOUGH_VALUES = 1000
-SAMPLE_CELLS, MAX_SAMPLED_PIECES = 1 << 16, 64
+# Nobody packs into 16 bits or more to use fewer codes than this.
+FEW_CODES = 1000
 
 
 @dataclass(frozen=True)
@@ -45,12 +43,16 @@ class Unpacking:
     highest: Any
     scale: Any
     offset: Any
+    #: Where the range may as well be in unpacked units, the lowest and highest stored value that it then allows.
+    other_range: tuple[float, float] | None = None
 
     def __call__(self, raw: AnyArray) -> AnyArray:
         raw = raw.astype(self.stored, copy=False)
         values = self.scaled(raw)
         for value in self.missing:
             values[raw == value] = np.nan
+        if self.other_range is not None:
+            self._refuse_disputed(raw[~np.isnan(values)], *self.other_range)
         if self.lowest is not None:
             values[raw < self.lowest] = np.nan
         if self.highest is not None:
@@ -70,6 +72,18 @@ class Unpacking:
         if self.offset is not None:
             values += self.offset
         return values
+
+    def _refuse_disputed(self, raw: AnyArray, first: float, last: float) -> None:
+        codes = np.iinfo(self.stored)
+        lowest = codes.min if self.lowest is None else self.lowest
+        highest = codes.max if self.highest is None else self.highest
+        disputed = raw[((raw >= lowest) & (raw <= highest)) != ((raw >= first) & (raw <= last))]
+        if len(disputed):
+            raise DataError(
+                f"The valid range of {self.label} may be in stored or in unpacked units, which decides whether the "
+                f"stored value {disputed[0]} is missing. Write the range in stored units and the variable's own "
+                "type, or read the file with shmfeed.files and a loader of your own."
+            )
 
     def _refuse_rounded(self, raw: AnyArray, values: AnyArray) -> None:
         large = np.abs(values) >= 2**53
@@ -97,7 +111,7 @@ def unpacked(variable: Variable, attributes: Mapping[str, Any]) -> Variable:
         with np.errstate(all="ignore"):
             cast = numbers[name].astype(own)
         # netCDF4 warns of a double 1e20 on float32. It can mean one thing only, and must not pass for a measurement.
-        is_rounded_mark = name == "missing_value" and own.kind == "f"
+        is_rounded_mark = name not in RANGE and own.kind == "f"
         holds = is_rounded_mark or np.array_equal(cast, numbers[name], equal_nan=True)
         return list(cast.astype(stored)) if holds else []
 
@@ -115,16 +129,13 @@ def unpacked(variable: Variable, attributes: Mapping[str, Any]) -> Variable:
     if dtype == own and not (factors or missing or bounds):
         return variable
     unpacking = Unpacking(variable.label, stored, dtype, tuple(missing), lowest, highest, scale, offset)
-    float_range = any(numbers[name].size and numbers[name].dtype.kind == "f" for name in RANGE)
-    units_in_doubt = own.kind != "f" and factors and float_range and len(bounds) == 2
-
-    def along(axis: int) -> Array:
-        array, convert = variable.along(axis), unpacking
-        if units_in_doubt and _range_is_scaled(array, unpacking):
-            convert = replace(unpacking, lowest=None, highest=None)
-        return Converted([array], convert, dtype, repr(convert))
-
-    return replace(variable, dtype=dtype, along=along)
+    in_force = RANGE[:1] if marks("valid_range") else RANGE[1:]
+    float_range = any(marks(name) and numbers[name].dtype.kind == "f" for name in in_force)
+    if own.kind != "f" and factors and float_range:
+        unpacking = _with_units_settled(unpacking)
+    return replace(
+        variable, dtype=dtype, along=lambda axis: Converted([variable.along(axis)], unpacking, dtype, repr(unpacking))
+    )
 
 
 def _numbers(attribute: Any) -> AnyArray:
@@ -144,25 +155,32 @@ def _factor(label: str, name: str, attribute: Any) -> Any:
     return numbers[0] if len(numbers) else None
 
 
-def _range_is_scaled(array: Array, unpacking: Unpacking) -> bool:
-    """Whether a floating-point range on packed integers is in the units of the unpacked values.
+def _with_units_settled(unpacking: Unpacking) -> Unpacking:
+    """Decide the units of a floating-point range on packed integers, from the attributes, so that shards agree.
 
     The conventions want stored units, but archives give 150.0 to 350.0 for packed kelvins, which would leave
-    next to nothing. It is taken so only if it holds nine in ten unpacked values, and under one in ten stored.
+    next to nothing.
     """
-
-    def share_within(values: AnyArray) -> float:
-        return float(np.mean((values >= unpacking.lowest) & (values <= unpacking.highest)))
-
-    sample = np.empty(0, unpacking.stored)
-    for _, piece in islice(array.pieces(SAMPLE_CELLS), MAX_SAMPLED_PIECES):
-        if isinstance(piece, np.ndarray):
-            raw = piece.astype(unpacking.stored)
-            sample = np.concatenate([sample, raw[~np.isin(raw, unpacking.missing)]])
-        if len(sample) >= ENOUGH_VALUES:
-            break
-    # A lone value may simply be an invalid one.
-    return len(sample) > 1 and share_within(sample) < 0.1 and share_within(unpacking.scaled(sample)) >= 0.9
+    scale, offset = float(unpacking.scale or 1), float(unpacking.offset or 0)
+    lowest = -np.inf if unpacking.lowest is None else float(unpacking.lowest)
+    highest = np.inf if unpacking.highest is None else float(unpacking.highest)
+    # The codes that the range allows if it is in unpacked units, and how many of those the type has.
+    first, last = sorted(float(np.rint((bound - offset) / scale)) for bound in (lowest, highest))
+    codes = np.iinfo(unpacking.stored)
+    held = min(last, codes.max) - max(first, codes.min)
+    if unpacking.lowest is None or unpacking.highest is None:
+        is_small = codes.bits > 8 and min(abs(lowest), abs(highest)) < FEW_CODES
+        plausible = is_small or codes.min < first < codes.max or codes.min < last < codes.max
+    elif codes.bits > 8 and 0 < highest - lowest < FEW_CODES:
+        # A generous range may overhang a packing that was fitted to the data.
+        plausible = held >= 2 / 3 * min(last - first, codes.max - codes.min)
+        # Few codes are enough for a fraction that is stored as a percentage.
+        is_fraction = np.allclose([lowest * scale + offset, highest * scale + offset], [0, 1])
+        if plausible and held > 5 * (highest - lowest) and not is_fraction:
+            return replace(unpacking, lowest=first, highest=last)
+    else:
+        plausible = held >= 0.99 * (last - first)
+    return replace(unpacking, other_range=(first, last)) if plausible else unpacking
 
 
 def decode_strings(encoding: str, rows: AnyArray) -> AnyArray:

@@ -58,7 +58,7 @@ class Netcdf4(Hdf5):
     def variable(self, node: Any, label: str) -> Variable:
         stored = super().variable(node, label)
         if (shape := self._full_shape(node)) != stored.shape:
-            stored = _padded(stored, shape, _fill_value(node, stored.dtype))
+            stored = _padded(stored, shape, _fill_value(node, stored.dtype) if _fill_shows(stored, node) else None)
         if node.dtype.hasobject and h5py.check_string_dtype(node.dtype):
             encoding = np.asarray(node.attrs.get("_Encoding", "utf-8"), str).item()
             decode = partial(cf.decode_strings, codecs.lookup(encoding).name)
@@ -109,11 +109,18 @@ def _dimension_of(node: Any, axis: int) -> int | str | None:
     return int(scales[0].attrs["_Netcdf4Dimid"]) if "_Netcdf4Dimid" in scales[0].attrs else str(scales[0].name)
 
 
-def _padded(stored: Variable, shape: tuple[int, ...], fill: AnyArray) -> Variable:
+def _padded(stored: Variable, shape: tuple[int, ...], fill: AnyArray | None) -> Variable:
     def along(axis: int) -> Array:
         return Padded(stored.along(axis), tuple(shape[each] for each in axis_order(len(shape), axis)), fill)
 
     return replace(stored, shape=shape, along=along)
+
+
+def _fill_shows(stored: Variable, node: Any) -> bool:
+    """Whether padding can be told from data. An integer that stays one would pass for a label."""
+    if stored.dtype.kind not in "iu" or "_FillValue" in node.attrs:
+        return True
+    return stored.dtype.itemsize > 1 and cf.unpacked(stored, node.attrs).dtype.kind == "f"
 
 
 def _fill_value(node: Any, dtype: np.dtype[Any]) -> AnyArray:
