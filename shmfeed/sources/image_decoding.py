@@ -102,6 +102,7 @@ def decode_into(data: bytes, out: AnyArray, mask: bool) -> None:
         if isinstance(stored, image_masks.Mask) and _is_jpeg(stored.image):
             _refuse_lost_pixels(data)
         values, orientation = stored.read()
+        values = values[..., : stored.channels]
     else:
         image = mended(open_image(file), file)
         if image.format == "TIFF":

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from shmfeed.errors import DataError, UsageError
 from shmfeed.sources.array import Indices
-from shmfeed.sources.image_formats import READABLE, extension, is_image
+from shmfeed.sources.image_formats import READABLE, extension, is_extra, is_image
 from shmfeed.sources.paths import Listing
 from shmfeed.sources.stored import StoredFiles
 
@@ -41,26 +41,31 @@ class Found:
 
 
 def in_folder(root: str, classes: list[str] | Literal[False] | None) -> Found:
+    for wanted in (is_image, is_extra):
+        if (found := _search(root, classes, wanted)).files:
+            return found
+    raise DataError(f"{root} holds no images. For other files, give a glob: FOLDER/*.npy")
+
+
+def _search(root: str, classes: list[str] | Literal[False] | None, wanted: Callable[[str], bool]) -> Found:
     found = Found(ImageFiles(root))
     files, folders = _entries(root)
     if classes is False or (classes is None and not folders):
-        _add_tree(found, "")
+        _add_tree(found, "", wanted)
     else:
         found.classes = sorted(folders) if classes is None else _check_classes(root, classes, folders)
-        counts = [_add_tree(found, name + "/") if name in folders else 0 for name in found.classes]
+        counts = [_add_tree(found, name + "/", wanted) if name in folders else 0 for name in found.classes]
         found.labels = np.repeat(np.arange(len(counts)), counts)
         filled = [name + "/" for name, count in zip(found.classes, counts, strict=True) if count]
         if not filled == sorted(filled) == sorted(filled, key=_natural):
             found.ambiguous = root
-        if classes is None and (loose := [name for name in files if is_image(found.files.root + name)]):
+        if classes is None and (loose := [name for name in files if wanted(found.files.root + name)]):
             if not filled:
-                return in_folder(root, False)
+                return _search(root, False, wanted)
             raise DataError(
                 f"{root} has class folders, but {min(loose)} lies outside them ({len(loose)} such images). "
                 "Move them, name the classes to read, or pass classes=False for all images and no labels."
             )
-    if not found.files:
-        raise DataError(f"{root} holds no images. For other files, give a glob: FOLDER/*.npy")
     return found
 
 
@@ -96,10 +101,10 @@ def _some(names: Iterable[str]) -> str:
     return ", ".join(listed[:20]) + (", ..." if len(listed) > 20 else "")
 
 
-def _add_tree(found: Found, prefix: str) -> int:
+def _add_tree(found: Found, prefix: str, wanted: Callable[[str], bool]) -> int:
     """Add every image below a folder, and count them."""
     files = found.files
-    plain = sorted(_walk(files.root, prefix, ()))
+    plain = sorted(name for name in _walk(files.root, prefix, ()) if wanted(files.root + name))
     # Extensions are left out of the order, so that images and their masks sort alike.
     natural = sorted(plain, key=lambda name: _natural(_stem(name)))
     if natural != plain:
@@ -114,7 +119,7 @@ def _walk(root: str, prefix: str, above: tuple[str, ...]) -> Iterator[str]:
     if real in above:
         raise DataError(f"{root}{prefix} links back to {real}, so the folder has no end. Remove the link.")
     names, folders = _entries(root + prefix)
-    yield from (prefix + name for name in names if is_image(root + prefix + name))
+    yield from (prefix + name for name in names)
     for folder in folders:
         yield from _walk(root, f"{prefix}{folder}/", (*above, real))
 

@@ -1,15 +1,18 @@
 """The numbers that an image file stores.
 
 Pillow gives what should be shown: it stretches few bits to 8, cuts 16-bit colour down to 8, and inverts files in which
-0 is white. Stretching and inverting are undone here, and what it cuts down or cannot open is read by OpenCV.
+0 is white. Stretching and, except in a PBM, inverting are undone here. What it cuts down or cannot open is read by
+OpenCV.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from shmfeed.errors import UsageError
 from shmfeed.sources import image_formats as formats
 from shmfeed.sources.array import AnyArray
 from shmfeed.sources.image_formats import BITS, HEIGHT, PHOTOMETRIC, PLANAR, SAMPLE_FORMAT, SAMPLES, WIDTH, bytes_at
@@ -32,6 +35,23 @@ def common_type(types: Sequence[MaskType]) -> tuple[int, np.dtype[Any]]:
     return min((each.channels for each in types), default=1), np.dtype(dtype)
 
 
+def drawn_in_alpha(paths: Iterable[str]) -> str | None:
+    """A file whose alpha varies, if every file is of one colour. One alone may be a tile with a hole in its data."""
+    found = None
+    for path in paths:
+        # A bad file is reported when it is read.
+        with suppress(Exception), open(path, "rb") as file:
+            mask = open_mask(file)
+            if not mask.has_alpha:
+                return None
+            values = mask.read()[0]
+            varies = (values != values[0, 0]).any(axis=(0, 1))
+            if varies[: mask.channels].any():
+                return None
+            found = path if varies.any() else found
+    return found
+
+
 def open_mask(file: BinaryIO) -> "Mask | WideTiff":
     """Read the header alone."""
     try:
@@ -51,6 +71,7 @@ class Mask:
         self.image, self.file = image, file
         self.pixels = image.width * image.height
         self.palette = image.mode in ("P", "PA")
+        self.has_alpha = image.mode in ("LA", "PA", "RGBA")
         self.bits = _bits_of(image, file)
         self.cut_down = self.bits > 8 and image.mode[0] not in "IF"
         grey = image.mode[0] in "1LPIF" and image.mode != "LAB"
@@ -70,7 +91,7 @@ class Mask:
         return {(8, 2): "i1", (32, 1): "u4"}.get((self.bits, self.image.tag_v2.get(SAMPLE_FORMAT, (1,))[0]))
 
     def read(self) -> tuple[AnyArray, int | None]:
-        """The values, as (height, width, channels), and the EXIF orientation that is still to be applied."""
+        """The values, as (height, width, channels and any alpha), and the EXIF orientation still to be applied."""
         image = self.image
         if image.format in ("GIF", "PNG", "WEBP", "AVIF") and image.is_animated:
             raise ValueError("it has several frames, and a mask is one image. Save each frame to a file of its own")
@@ -80,8 +101,10 @@ class Mask:
             values = _opencv_values(self.file, self.channels, "u2")
         else:
             values = self._pillow_values()
+        if image.format == "GIF" and self.palette:
+            _refuse_renumbered(image, values)
         # Pillow has turned a TIFF upright, and dropped the tag.
-        return _without_alpha(values, self.channels), image.getexif().get(formats.ORIENTATION)
+        return values, image.getexif().get(formats.ORIENTATION)
 
     def _pillow_values(self) -> AnyArray:
         packing, other_sign = formats.raw_mode(self.image), self._other_sign()
@@ -98,7 +121,8 @@ class Mask:
             values = values >> (8 - np.array(_PACKED_COLOUR[packing], np.uint8))
         elif image.mode == "L" and self.bits < 8:
             values = values >> (8 - self.bits)
-        if re.fullmatch(r"[1L];[24]?IR?", packing):
+        # Pillow stores True as 0 in a PBM, where 1 is black, so there its reading gives back what was saved.
+        if re.fullmatch(r"[1L];[24]?IR?", packing) and image.format != "PPM":
             values = (1 if image.mode == "1" else 2**self.bits - 1) - values
         return values.view(other_sign) if other_sign else values
 
@@ -115,7 +139,7 @@ class WideTiff:
         formats.check_size(tags[WIDTH], tags[HEIGHT])
         self.file, self.pixels = file, tags[WIDTH] * tags[HEIGHT]
         self.bits, samples = tags.get(BITS, (1,))[0], tags.get(SAMPLES, 1)
-        self.channels = 1 if samples == 1 else 3
+        self.channels, self.has_alpha = 1 if samples == 1 else 3, samples == 4
         self.stored = {1: "u", 2: "i", 3: "f"}.get(tags.get(SAMPLE_FORMAT, (1,))[0], "?") + str(self.bits // 8)
         interleaved_colour = samples in (3, 4) and tags.get(PHOTOMETRIC) == 2 and tags.get(PLANAR, 1) == 1
         if self.bits < 16 or self.bits % 8 or self.stored not in (*_TYPES, "i2"):
@@ -128,7 +152,7 @@ class WideTiff:
 
     def read(self) -> tuple[AnyArray, int | None]:
         # OpenCV turns a TIFF upright.
-        return _without_alpha(_opencv_values(self.file, self.channels, self.stored), self.channels), None
+        return _opencv_values(self.file, self.channels, self.stored), None
 
 
 def _bits_of(image: Any, file: BinaryIO) -> int:
@@ -192,11 +216,18 @@ def _opencv_values(file: BinaryIO, channels: int, dtype: str) -> AnyArray:
     return values[..., order]
 
 
-def _without_alpha(values: AnyArray, channels: int) -> AnyArray:
-    colour, alpha = values[..., :channels], values[..., channels:]
-    if alpha.size and (alpha != alpha[0, 0]).any() and (colour == colour[0, 0]).all():
-        raise ValueError("it is of one colour, and its mask is in the alpha channel. Save that as a grey image")
-    return colour
+def _refuse_renumbered(image: Any, indices: AnyArray) -> None:
+    """Pillow saves a grey GIF with a palette of the levels that occur, so classes 0 and 5 get the indices 0 and 1."""
+    palette, count = np.reshape(image.getpalette(), (-1, 3)), int(indices.max()) + 1
+    levels = palette[:count, 0].tolist()
+    only_used_greys = (palette == palette[:, :1]).all() and not palette[count:].any()
+    # Black and white are 0 and 1, as in any mask of one bit.
+    if only_used_greys and levels not in (list(range(count)), [0, 255]):
+        # Not a DataError, since skipping would lose every mask with certain classes.
+        raise UsageError(
+            f"its classes may be its grey levels, {levels!s:.40}, or their places in its palette. Save the masks as "
+            'PNG, after Pillow\'s convert("L") for the levels.'
+        )
 
 
 def _fits(values: AnyArray, dtype: Any) -> bool:

@@ -64,15 +64,17 @@ def images(
 
 class Images(Array):
     decoded = True
-    #: For masks, the images that they are paired with.
-    pictures: ImageFiles | None = None
+    #: For masks, the images that they are paired with. Where there are several, any may be a mask's own.
+    pictures: Sequence[ImageFiles] = ()
 
     def __init__(self, files: ImageFiles, label: str, size: tuple[int, int], mode: str) -> None:
         self.files, self.path, self.label, self.mask = files, files.root, label, mode == "mask"
-        headers = self._sample_headers(size)
+        sampled = self._sampled_rows()
+        headers = self._headers(sampled, size)
         channels, self.dtype = 3 if mode == "rgb" else 1, np.dtype(np.uint8)
         if self.mask:
             channels, self.dtype = image_masks.common_type([each.mask_type for each in headers if each.mask_type])
+            self._refuse_drawn_in_alpha(sampled)
         self.rare_formats = any(header.format in image_formats.RARE_FORMATS for header in headers)
         self.shape = (len(files), *size, channels)
         largest = max((header.scratch_bytes for header in headers), default=0)
@@ -82,11 +84,11 @@ class Images(Array):
         image_decoding.load_libraries(self.rare_formats)
 
     def paired_with(self, others: Sequence[Array]) -> Array:
-        other = others[0]
-        if not (self.mask and isinstance(other, Images) and not other.mask):
+        pictures = [other.files for other in others if isinstance(other, Images) and not other.mask]
+        if not (self.mask and pictures) or self.pictures:
             return self
         paired = copy.copy(self)
-        paired.pictures = other.files
+        paired.pictures = pictures
         return paired
 
     def describe(self, row: int) -> str:
@@ -105,9 +107,10 @@ class Images(Array):
                     raise UsageError(f"Cannot read the image {self.describe(row)}: {error}") from None
                 except Exception as error:  # Decoders raise a dozen types for a damaged file.
                     raise self._unreadable(row, str(error) or type(error).__name__) from None
-                if self.pictures is not None and image_formats.lies_across(io.BytesIO(data), self.pictures.path(row)):
+                paths = [files.path(row) for files in self.pictures]
+                if paths and all(image_formats.lies_across(io.BytesIO(data), path) for path in paths):
                     raise UsageError(
-                        f"{self.pictures.path(row)} and its mask {self.describe(row)} lie across each other once "
+                        f"{paths[0]} and its mask {self.describe(row)} lie across each other once "
                         "their EXIF rotations are applied. Store both the same way up, with the same tag or none."
                     )
 
@@ -125,25 +128,39 @@ class Images(Array):
             'Replace or remove it, or pass on_error="skip".'
         )
 
-    def _sample_headers(self, size: tuple[int, int]) -> list[Header]:
+    def _sampled_rows(self) -> list[int]:
         sizes = np.asarray(self.files.sizes)
         spaced = np.linspace(0, len(sizes) - 1, SAMPLED).astype(np.int64)
+        # The largest come first, as they are the least likely to be blank.
+        return list(dict.fromkeys([*sizes.argsort(kind="stable")[-SAMPLED:][::-1].tolist(), *spaced.tolist()]))
+
+    def _refuse_drawn_in_alpha(self, rows: list[int]) -> None:
+        with warnings.catch_warnings(action="ignore"):
+            path = image_masks.drawn_in_alpha(map(self.files.path, rows))
+        if path:
+            raise DataError(
+                f"{path} and the masks with it are each of one colour, and drawn in the alpha channel, which is "
+                "dropped. Save that channel as a grey image."
+            )
+
+    def _headers(self, rows: list[int], size: tuple[int, int]) -> list[Header]:
         headers = []
         image_formats.pillow()
-        for row in np.union1d(spaced, sizes.argsort(kind="stable")[-SAMPLED:]).tolist():
+        for row in rows:
             # A bad file is reported when it is read, where on_error applies.
             with (
                 suppress(Exception),
                 warnings.catch_warnings(action="ignore"),
                 open(self.files.path(row), "rb") as file,
             ):
-                headers.append(image_decoding.read_header(file, int(sizes[row]), size, self.mask))
+                headers.append(image_decoding.read_header(file, self.files.sizes[row], size, self.mask))
         return headers
 
 
 def _images_among(matches: Listing, pattern: str) -> Listing:
-    if paths := list(filter(image_formats.is_image, matches.paths)):
-        return Listing(paths, matches.ambiguous)
+    for wanted in (image_formats.is_image, image_formats.is_extra):
+        if paths := list(filter(wanted, matches.paths)):
+            return Listing(paths, matches.ambiguous)
     raise DataError(f"{pattern} matches no image files. Give their folder, or a pattern like photos/*.jpg.")
 
 

@@ -140,13 +140,15 @@ def rows(source: Any) -> Rows:
 
 
 def _paired(column: Column, columns: list[Column]) -> Column:
-    """Tell a column of masks which images they belong to."""
-    for other in columns if len(column.shards) == 1 else ():
-        shard = column.shards[0].paired_with(other.shards)
-        if shard is not column.shards[0] and len(other) == len(column):
-            samples = np.arange(len(column))
-            if np.array_equal(column.locate(samples), other.locate(samples)):
-                return replace(column, shards=(shard,))
+    """Tell a column of masks which images they may belong to, if it can be checked against all of them."""
+    shard = column.shards[0]
+    partners = [other for other in columns if shard.paired_with(other.shards) is not shard]
+    if not partners or len(column.shards) > 1:
+        return column
+    samples = np.arange(len(column))
+    located = column.locate(samples)
+    if all(len(other) == len(column) and np.array_equal(located, other.locate(samples)) for other in partners):
+        return replace(column, shards=(shard.paired_with([other.shards[0] for other in partners]),))
     return column
 
 

@@ -65,7 +65,7 @@ PILLOW_MODES = {
     ("DIB", "dib"): "L P RGB",
     ("GIF", "gif"): "L P",
     ("WEBP", "webp"): "RGB",
-    ("PPM", "pnm"): "L RGB I;16 F",
+    ("PPM", "pnm"): "1 L RGB I;16 F",
     ("JPEG2000", "jp2"): "L LA RGB RGBA I;16",
     ("TGA", "tga"): "L LA P RGB RGBA",
     ("SGI", "sgi"): "L RGB RGBA",
@@ -124,7 +124,9 @@ def netpbm(rng):
     maximum = one_of(rng, None, 1, 20, 255, 256, 4095, 65535)
     values = numbers(rng, one_of(rng, 1, 3) if maximum else 1, maximum or 1)
     extension = "pbm" if maximum is None else "pgm" if values.shape[2] == 1 else "ppm"
-    return Written(extension, image_files.netpbm(values, maximum, text=rng.random() < 0.3), values)
+    return Written(
+        extension, image_files.netpbm(values, maximum, text=rng.random() < 0.3), values if maximum else 1 - values
+    )
 
 
 def tiff(rng):

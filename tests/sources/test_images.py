@@ -168,6 +168,37 @@ def test_what_a_mask_would_lose_is_an_error(tmp_path):
         read(images([colour, palette, *[colour] * 98], size=(2, 2), mode="mask"))
 
 
+def test_a_tile_of_one_class_may_have_a_hole_in_its_alpha(tmp_path):
+    save(tmp_path / "a.png", np.uint8([[[1, 255], [2, 255]]]))
+    save(tmp_path / "b.png", np.uint8([[[3, 255], [3, 0]]]))
+    assert read(images(tmp_path, size=(1, 2), mode="mask")).ravel().tolist() == [1, 2, 3, 3]
+
+
+@pytest.mark.parametrize("extension", ["png", "pbm", "pgm", "ppm", "tif"])
+def test_a_boolean_mask_comes_back_as_pillow_saved_it(tmp_path, extension):
+    save(tmp_path / f"a.{extension}", np.array([[True, False, False]]))
+    assert read(images(tmp_path, size=(1, 3), mode="mask")).ravel().tolist() == [1, 0, 0]
+
+
+def test_the_classes_of_a_grey_gif_are_never_renumbered(tmp_path):
+    def mask(*classes):
+        path = save(tmp_path / "a.gif", np.uint8([classes]), optimize=True)
+        return read(images([path], size=(1, len(classes)), mode="mask")).ravel().tolist()
+
+    assert (mask(0, 1, 2), mask(0, 255), mask(0, 0)) == ([0, 1, 2], [0, 1], [0, 0])
+    for classes in [(0, 2), (0, 5), (0, 1, 3), (4, 4)]:
+        with pytest.raises(UsageError, match=r"a\.gif: its classes may be its grey levels"):
+            mask(*classes)
+
+
+@pytest.mark.parametrize("order", ["<", ">"])
+@pytest.mark.parametrize("dtype", ["u1", "u2", "i2", "i4", "f4"])
+def test_a_tiff_of_one_band_may_call_it_a_plane(tmp_path, dtype, order):
+    values = scene(5, 7)[..., 2:].astype(dtype)
+    (tmp_path / "a.tif").write_bytes(image_files.tiff(values, 8 * values.itemsize, order=order, planar=True))
+    np.testing.assert_array_equal(read(images(tmp_path, size=(5, 7), mode="mask"))[0], values)
+
+
 def test_masks_of_several_depths_share_the_widest_type(tmp_path):
     for bits in (2, 4, 16):
         values = np.array([[[1], [2**bits - 1]]], np.min_scalar_type(2**bits - 1))
@@ -270,6 +301,44 @@ def pets(tmp_path):
     return tmp_path
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        *[(f"cat/2.png{suffix}", "PNG") for suffix in ("_original", ".1", ".backup", ".tga")],
+        ("cat/gone.png_original", "PNG"),
+        ("cat/folder.ico", "ICO"),
+        ("favicon.ico", "ICO"),
+        ("stats.svg", b"<svg/>"),
+        ("cat/2.bin", b"\xff\x0a\x46\x42"),
+        ("cat/2.calib", b"P2 7.2e+02 0.0"),
+        ("cat/2.NEF", b"II*\0"),
+        ("cat/notes.sr", b"hello"),
+        ("cat/depth/2.pfm", b"Pf 1 1 -1.0\n" + bytes(4)),
+    ],
+)
+def test_what_lies_beside_photos_neither_adds_a_row_nor_stops_the_read(pets, name, content):
+    path = pets / name
+    path.parent.mkdir(exist_ok=True)
+    if isinstance(content, bytes):
+        path.write_bytes(content)
+    else:
+        save(path, scene(16, 16), format=content)
+    assert levels(images(pets, size=(2, 2))) == [0, 1, 2, 3, 4]
+    assert levels(images(pets / "cat/*", size=(2, 2))) == [0, 1]
+
+
+def test_a_broken_link_that_is_no_class_is_left_out(pets):
+    for name, target in [("latest", pets / "runs/7"), ("best", "gone"), ("cat/0.lnk", pets / "gone")]:
+        (pets / name).symlink_to(target)
+    assert levels(images(pets, size=(2, 2))) == [0, 1, 2, 3, 4]
+
+
+def test_depth_maps_are_read_where_they_are_all_there_is(tmp_path):
+    (tmp_path / "a.pfm").write_bytes(b"Pf 1 1 -1.0\n" + struct.pack("<f", 2.5))
+    for given in (tmp_path, tmp_path / "*"):
+        assert levels(images(given, size=(1, 1), mode="mask")) == [2.5]
+
+
 def test_subfolders_are_classes_and_litter_is_not(pets):
     source = pickle.loads(pickle.dumps(images(pets, size=(2, 2))))
     assert source.classes == ["cat", "dog", "eel"]
@@ -352,6 +421,23 @@ def test_a_mask_never_lies_across_its_turned_image(tmp_path, drawn_upright, tagg
             read(pair, 1)
     else:
         assert distance(read(pair), read(pair, 1)) < 8
+
+
+def test_a_mask_is_not_held_against_the_image_of_another_pair(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    turned, wide = (
+        images([save(tmp_path / f"{name}.jpg", scene(20, 30), **options)], size=(2, 2))
+        for name, options in [("turned", {"exif": exif}), ("wide", {})]
+    )
+    tall_mask, wide_mask = (
+        images([save(tmp_path / f"{level}.png", np.full(shape, level, np.uint8))], size=(2, 2), mode="mask")
+        for level, shape in [(1, (30, 20)), (2, (20, 30))]
+    )
+    pairs = rows((turned, tall_mask, wide, wide_mask))
+    assert (read(pairs, 1).max(), read(pairs, 3).max()) == (1, 2)
+    with pytest.raises(UsageError, match="lie across"):
+        read(rows((rows((turned, wide_mask)), rows((wide, wide_mask)))), 1)
 
 
 def test_paths_are_not_held_as_python_objects(tmp_path):
