@@ -255,6 +255,9 @@ def test_fit_under_a_keras_distribution_on_two_processes(tmp_path, offline, devi
 
 
 KERAS_ON_TORCH = f"""
+from contextlib import suppress
+
+import pytest
 import torch
 
 rank = int(sys.argv[1])
@@ -274,7 +277,34 @@ for spread, replicas in ((DataParallel(), 2), (one_replica, 1)):
     with shmfeed.start(shmfeed.Pipeline(rows, 4, shuffle=True), workers=1) as feed:
         model.fit(feed.keras(), epochs={EPOCHS}, callbacks=[note], verbose=0)
     np.save(f"{{replicas}} {{rank}}", counts)
-torch.distributed.barrier()
+
+def interrupt(batch, logs):
+    if batch == 4:
+        raise InterruptedError
+
+def fit(position_file, *callbacks, weights=None):
+    model = keras.Sequential([keras.Input(({ROWS},)), keras.layers.Dense(1, None, False, "zeros")])
+    if weights:
+        model.load_weights(weights)
+    model.compile(keras.optimizers.SGD(2.0), keras.losses.MeanAbsoluteError(reduction="sum"))
+    with shmfeed.start(shmfeed.Pipeline(rows, 4, shuffle=True), workers=1) as feed:
+        model.fit(feed.keras(), callbacks=[feed.keras_callback(position_file), *callbacks], verbose=0)
+    return model.get_weights()[0][:, 0]
+
+# Only one process saves weights. Both write positions for two more steps.
+keras.distribution.set_distribution(DataParallel())
+for name in ("shared.json", f"own{{rank}}.json"):
+    saver = keras.callbacks.ModelCheckpoint("saved.weights.h5", save_weights_only=True, save_freq=3)
+    stop = keras.callbacks.LambdaCallback(on_train_batch_end=interrupt)
+    with suppress(InterruptedError):
+        fit(name, *([stop] if rank else [saver, stop]))
+    torch.distributed.barrier()
+    if name != "shared.json":
+        with pytest.raises(shmfeed.UsageError, match="different places"):
+            fit(name, weights="saved.weights.h5")
+        name = "own0.json"
+    np.testing.assert_allclose(fit(name, weights="saved.weights.h5"), 1, atol=1e-4)
+    torch.distributed.barrier()
 """
 
 

@@ -18,6 +18,7 @@ from shmfeed import protocol, runtime
 from shmfeed.client import lightning_frames, ranks, state
 from shmfeed.client.connection import Connection
 from shmfeed.client.cursor import END, Cursor, Position, Record
+from shmfeed.client.lightning_passes import LightningPasses
 from shmfeed.client.steps import STEP_LIMIT, Steps
 from shmfeed.errors import DataError, ServerError, UnknownLengthError, UsageError, import_extra
 from shmfeed.protocol import Stats, View
@@ -30,12 +31,6 @@ class Pass:
     again: bool = False
     taken: int = 0
     complete: bool = False
-    #: Whether a trainer runs it as one of its epochs. It is then no peek, and ends at the same step in every rank.
-    by_trainer: bool = False
-
-    @property
-    def is_spent(self) -> bool:
-        return self.complete or self.by_trainer
 
 
 class Feed:
@@ -48,8 +43,11 @@ class Feed:
         self._connection, self.info = connection, connection.info
         self._close = weakref.finalize(self, close)
         self._record, self._lock = Record(), threading.Lock()
-        self._follower = ranks.Follower(rank, view)
-        self._steps = Steps(connection, self._record, view)
+        self._claim = ranks.Claim(rank, view)
+        #: Of the share in which this feed's positions are counted.
+        self.steps = Steps(connection, self._record, view)
+        self._shares = {view: self.steps}
+        self._lightning = LightningPasses()
         #: After the last batch handed out.
         self.position = Position(0)
         self._pass: Pass | None = None
@@ -57,6 +55,8 @@ class Feed:
         self.trained = Position(0)
         #: Its steps from the start of epoch 0, where epochs of unknown length were joined.
         self.trained_steps = 0
+        #: The steps that were left there of an epoch of `fit`, where a saved position says so.
+        self.steps_left: int | None = None
         #: Whether that was loaded, and not reached by training. And the `fit` that is under way, if any.
         self.loaded = False
         self.fitting: Any = None
@@ -76,7 +76,8 @@ class Feed:
 
     def close(self) -> None:
         """Let go of the server. Batches that are still held stay as they are."""
-        self._steps.park(None)
+        for steps in self._shares.values():
+            steps.park(None)
         self._close()
 
     def __bool__(self) -> bool:
@@ -86,51 +87,52 @@ class Feed:
         """This rank's steps in a whole epoch."""
         if not self.info.known_length:
             raise UnknownLengthError("A generator's length is unknown. Give shmfeed.generator(fn, steps=N) for one.")
-        self.follow_group(reading=False)
-        return self.count()
+        return self.share(for_trainer=True).count()
 
     def count(self, base: int = 0) -> int:
         """The steps of an epoch from position `base`. Where that is unknown, those of epoch 0, by a pass over it."""
-        return self._steps.count(base)
+        return self.steps.count(base)
 
     # ---- Ranks
 
     @property
     def view(self) -> View:
-        return self._steps.view
+        return self.steps.view
 
-    def follow_group(self, *, reading: bool) -> None:
+    def share(self, *, for_trainer: bool) -> Steps:
+        """The steps of whoever is reading now."""
+        view = self._claim.share(for_trainer=for_trainer, may_be_whole=self._lightning.has_divided)
+        if view not in self._shares:
+            self._shares[view] = Steps(self._connection, self._record, view)
+        return self._shares[view]
+
+    def follow_group(self, *, for_trainer: bool = False) -> None:
         """Take the share that this process has by now. Every position keeps its meaning in rows."""
-        view = self._follower.share(reading=reading)
-        if view is None or view == self.view:
+        before, steps = self.steps, self.share(for_trainer=for_trainer)
+        if steps is before:
             return
-        before, steps = self._steps, Steps(self._connection, self._record, view)
-
-        def moved(at: Position) -> Position:
-            return steps.after_rows(at.epoch, before.rows_before(at))
-
         at = self.position
         if self._pass:
             # No rank has trained on a pass that was left unfinished outside the group.
-            at = Position(self._pass.start.epoch + 1) if self._pass.is_spent else self._pass.start
-        self.position, self.trained = moved(at), moved(self.trained)
-        self._steps, self._pass = steps, None
+            at = Position(self._pass.start.epoch + 1) if self._pass.complete else self._pass.start
+        self.position, self.trained = steps.taken_over(at, before), steps.taken_over(self.trained, before)
+        self.steps, self._pass = steps, None
         before.park(None)
 
     # ---- Passes
 
     def read(
-        self, at: Position, *, repeat: bool = False, plain: bool = False, track: bool = False
+        self, at: Position, *, repeat: bool = False, plain: bool = False, track: Any = None, share: Steps | None = None
     ) -> Generator[Any, None, Position]:
         """The batches from `at` to the end of its epoch, for the adapters. Returns the position at that end.
 
         With `repeat`, the same epoch is read ahead again, and not the next. Only a `plain` loop may pass over
-        a batch that failed whole. With `track`, the feed's own position follows.
+        a batch that failed whole. The `position` of `track` follows. Without a `share`, the feed's own is read.
         """
-        steps = self._steps
+        steps = share or self.steps
         cursor: Cursor | None = steps.cursor(at, repeat)
         assert cursor is not None
-        end, ask_again = at, plain
+        end, ask_again = at, plain and share is None
         try:
             while (batch := cursor.next()) is not END:
                 end = Position(cursor.epoch, cursor.step, cursor.base)
@@ -145,22 +147,22 @@ class Feed:
                 if self.info.counts and steps.is_counted and cursor.step == steps.count(at.base):
                     # The end comes in a notice of its own, which a loop that stops here would never take.
                     cursor.at_end()
-                if track:
-                    self.position = cursor.position
+                if track is not None:
+                    track.position = cursor.position
                 if batch is not None:
                     yield batch
                     del batch
                 # A look at the first batch is what comes before a group is made.
                 if ask_again:
                     ask_again = False
-                    self.follow_group(reading=True)
-                if steps is not self._steps:
+                    self.follow_group()
+                if steps is not self.steps and share is None:
                     raise UsageError(
                         "This pass began before the process joined its group, so it has other ranks' rows too. "
                         "Start a new pass once the group exists."
                     )
-            if track:
-                self.position = cursor.position
+            if track is not None:
+                track.position = cursor.position
         except GeneratorExit:
             raise
         except BaseException:
@@ -176,19 +178,20 @@ class Feed:
         """One epoch. The next pass is the next epoch, whether or not this one is finished."""
         return self.passes(plain=True)
 
-    def passes(self, *, plain: bool) -> Iterator[Any]:
-        self.follow_group(reading=True)
-        lightning = lightning_frames.calling()
-        if lightning and lightning.direct and lightning.trainer.training:
-            self._catch_up(lightning)
+    def passes(self, *, plain: bool, through: Callable[[Iterator[Any]], Iterator[Any]] = iter) -> Iterator[Any]:
+        """The next pass, of Lightning's or of the feed's own. `through` may convert its batches, and read ahead."""
+        if trainer := lightning_frames.reading():
+            return self._lightning.next_pass(self, trainer, through)
+        return through(self._own_pass(plain))
+
+    def _own_pass(self, plain: bool) -> Iterator[Any]:
+        self.follow_group()
         if self.is_resuming:
-            self.position = self._steps.past_end(self.position)
+            self.position = self.steps.past_end(self.position)
         with self._lock:
             this = self._pass = self._next_pass()
             self.position = this.start
-        # Where the length is unknown, Lightning takes a batch ahead from iterators that it then drops.
-        this.by_trainer = lightning is not None and lightning.direct and self.info.known_length
-        with closing(self.read(this.start, plain=plain, track=True)) as batches:
+        with closing(self.read(this.start, plain=plain, track=self)) as batches:
             for batch in batches:
                 this.taken += 1
                 this.complete = self.position.epoch > this.start.epoch and this.taken > 1
@@ -196,14 +199,9 @@ class Feed:
                 del batch
         this.complete = True
 
-    def _catch_up(self, lightning: lightning_frames.Call) -> None:
-        """Go on to where the Trainer is, if this feed is behind it."""
-        saved = lightning.unrestored_state(self)
-        reached = self.position.epoch, self._steps.rows_before(self.position)
-        if saved and saved.get("pipeline") == self.info.identity and reached <= (saved["epoch"], saved["position"]):
-            self.load_state_dict(saved)
-        if self.position.epoch < lightning.trainer.current_epoch:
-            self.go_to(Position(lightning.trainer.current_epoch), loaded=False)
+    def note_handed_out(self, epoch: int, position: Position) -> None:
+        """A trainer has had a batch of that epoch, so the feed's own next pass is the epoch after."""
+        self.position, self._pass = position, Pass(Position(epoch), complete=True)
 
     @property
     def is_resuming(self) -> bool:
@@ -215,7 +213,7 @@ class Feed:
         before, several = self._pass, self.view.world_size > 1
         if before is None:
             return Pass(self.position)
-        if before.is_spent:
+        if before.complete:
             return Pass(Position(before.start.epoch + 1))
         if several and before.again:
             raise UsageError(
@@ -234,46 +232,37 @@ class Feed:
             at = Position(-1)
         if not 0 <= min(at) <= max(at) < STEP_LIMIT:
             raise UsageError(f"epoch and start must be whole numbers from 0 up, but are {epoch!r} and {start!r}.")
-        self.follow_group(reading=True)
-        if at.step and self._steps.is_end(at) and self._steps.is_end(Position(at.epoch, at.step - 1)):
-            length = self.count() if self._steps.is_counted else "fewer"
+        self.follow_group()
+        if at.step and self.steps.is_end(at) and self.steps.is_end(Position(at.epoch, at.step - 1)):
+            length = self.count() if self.steps.is_counted else "fewer"
             raise UsageError(f"start={start} is past the end: epoch {epoch} has {length} steps.")
         return self._read_in_group(at)
 
     def _read_in_group(self, at: Position) -> Iterator[Any]:
-        self.follow_group(reading=True)
+        self.follow_group()
         yield from self.read(at, plain=True)
 
     # ---- Saved positions
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, as small JSON data."""
-        lightning = lightning_frames.calling()
-        return self.save(self._trained_by(lightning) if lightning and lightning.direct else self.position)
+        if trainer := lightning_frames.reading():
+            return self._lightning.state(self, trainer)
+        return self.save(self.position)
 
-    def _trained_by(self, lightning: lightning_frames.Call) -> Position:
-        at = self.position
-        # With `limit_train_batches`, Lightning's epoch ends before ours.
-        if lightning.trainer.is_last_batch:
-            return at if at == Position(at.epoch) else Position(at.epoch + 1)
-        if self._pass is None or not lightning.batches_ahead:
-            return at
-        start = self._pass.start
-        handed_out = at.step if at.epoch == start.epoch else start.step + self._pass.taken
-        return start._replace(step=handed_out - lightning.batches_ahead)
-
-    def save(self, at: Position) -> dict[str, Any]:
-        position = self._steps.rows_before(at)
-        witness = self._steps.witness(at.epoch, position) if self.info.hooked and position else None
+    def save(self, at: Position, share: Steps | None = None) -> dict[str, Any]:
+        steps = share or self.steps
+        position = steps.rows_before(at)
+        witness = steps.witness(at.epoch, position) if self.info.hooked and position else None
         saved = state.State(state.VERSION, at.epoch, position, self.info.identity, witness)
         return json.loads(msgspec.json.encode(saved))  # type: ignore[no-any-return]
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Make the next pass, or the next `fit`, go on from a saved position. The world size may differ."""
         loaded = state.load(saved, self.info.identity)
-        self.follow_group(reading=False)
-        at = self._steps.after_rows(loaded.epoch, loaded.position)
-        if loaded.witness and loaded.witness.digest != self._steps.digest_at(loaded.epoch, loaded.witness.position):
+        self.follow_group(for_trainer=True)
+        at = self.steps.after_rows(loaded.epoch, loaded.position)
+        if loaded.witness and loaded.witness.digest != self.steps.digest_at(loaded.epoch, loaded.witness.position):
             raise UsageError(
                 "The source's next item is not the one that followed when this position was saved: it has "
                 "reordered itself. Seed it before it is made (`shmfeed serve` does), or start at a new epoch."
@@ -283,7 +272,7 @@ class Feed:
 
     def go_to(self, at: Position, *, loaded: bool) -> None:
         self.position, self.trained, self.loaded = at, at, loaded
-        self._pass = None
+        self._pass = self.steps_left = None
 
     def stats(self) -> Stats:
         """The server's processes, counts and memory, and where its time went."""

@@ -4,11 +4,12 @@ Only frameworks that are already imported are asked, and only in ways that start
 """
 
 import sys
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shmfeed.client import keras_frames, launchers, lightning_frames
+from shmfeed.client import launchers, lightning_frames
 from shmfeed.errors import UsageError
 from shmfeed.protocol import View
 
@@ -21,8 +22,6 @@ class Group(NamedTuple):
     share: View
     #: Whether the framework would divide a dataset of its own kind by itself.
     divides: bool = False
-    #: Whether it is the framework's own loop that is asking for the data.
-    is_reading: bool = False
 
 
 def current() -> Group | None:
@@ -37,7 +36,7 @@ def _lightning() -> Group | None:
     process = share = View(trainer.global_rank, trainer.world_size)
     if sampler := trainer.distributed_sampler_kwargs:
         share = View(sampler["rank"], sampler["num_replicas"])
-    return Group("Lightning", process, share, call.adds_samplers, call.direct)
+    return Group("Lightning", process, share, call.adds_samplers)
 
 
 def _keras() -> Group | None:
@@ -54,7 +53,7 @@ def _keras() -> Group | None:
     else:
         share = View(spread.data_shard_id, spread.num_data_shards)
     process = View(spread._process_id, spread.num_processes)
-    return Group("keras.distribution", process, share, spread.auto_shard_dataset, keras_frames.calling() is not None)
+    return Group("keras.distribution", process, share, spread.auto_shard_dataset)
 
 
 def mesh_shards(spread: Any) -> list[frozenset[int]]:
@@ -72,6 +71,18 @@ def mesh_shards(spread: Any) -> list[frozenset[int]]:
             "data cannot be divided among them. Give each replica whole processes, or each process whole replicas."
         )
     return shards
+
+
+def from_each_keras_process(numbers: list[int]) -> list[list[int]]:
+    """What every process of a Keras distribution passed. Unlike the rest of this file, it waits for them all."""
+    if sys.modules["keras"].backend.backend() == "jax":
+        # As bytes, since JAX would cut 64-bit values to 32.
+        allgather = import_module("jax.experimental.multihost_utils").process_allgather
+        return [np.array(row).view(np.int64).tolist() for row in allgather(np.array(numbers, np.int64).view(np.uint8))]
+    distributed = sys.modules["torch.distributed"]
+    gathered = [numbers] * distributed.get_world_size()
+    distributed.all_gather_object(gathered, numbers)
+    return gathered
 
 
 def _bare(name: str, rank: int, world_size: int) -> Group | None:

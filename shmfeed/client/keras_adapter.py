@@ -14,7 +14,7 @@ from typing import Any
 import keras
 
 from shmfeed import nest
-from shmfeed.client import keras_frames, keras_mesh, shapes
+from shmfeed.client import groups, keras_frames, keras_mesh, shapes
 from shmfeed.client.cursor import Position
 from shmfeed.client.feed import Feed
 from shmfeed.client.keras_frames import Call
@@ -39,7 +39,7 @@ class Reader:
         if self._joined and feed.info.known_length:
             past = self.origin.step + index - feed.count(self.origin.base)
             if past >= 0:
-                return Position(self.origin.epoch + 1 + past // len(feed), past % len(feed))
+                return Position(self.origin.epoch + 1 + past // feed.count(), past % feed.count())
         first, at = next(start for start in reversed(self._starts) if start[0] <= index)
         return at._replace(step=at.step + index - first)
 
@@ -85,7 +85,7 @@ class Run:
 
     def __init__(self, feed: Feed, call: Call) -> None:
         self.feed, self._training = feed, call.kind == "fit"
-        feed.follow_group(reading=True)
+        feed.follow_group(for_trainer=True)
         if call.kind == "predict" and feed.info.reorders:
             raise UsageError(
                 f"This feed {feed.info.reorders}, so predictions would not line up with the rows. Give predict a "
@@ -103,6 +103,8 @@ class Run:
         self._per_epoch: int = (self.joined if self._endless else length) or 0
         self._offset = self._first_epoch = self._steps_before = 0
         self._began: int | None = None
+        #: The steps of the first joined epoch that were trained before a resume, and those of the current one.
+        self._resumed = self._missing = 0
         self._fields: dict[str, shapes.Field] | None = None
         self._model = call.model
         self._mesh = keras_mesh.prepare(call.model.steps_per_execution)
@@ -122,6 +124,10 @@ class Run:
         skipped = call.initial_epoch * self._per_epoch
         self._steps_before = skipped
         if feed.loaded and trained != Position(0):
+            if feed.steps_left:
+                done = max(self._per_epoch - feed.steps_left, 0)
+                self._resumed = done - done % call.model.steps_per_execution if self._endless else done
+                self._steps_before += self._resumed
             return Reader(feed, trained, joined=True)
         if feed.info.known_length:
             return Reader(feed, max(Reader(feed, Position(0), joined=True).locate(skipped), trained), joined=True)
@@ -139,18 +145,34 @@ class Run:
             # Callbacks may have restored the epoch, or the position, since the peek.
             self._reader.close()
             self._reader, self._first_epoch = self._place(call), call.epoch
+            self._check_ranks_agree()
             call.callbacks.callbacks.append(_AtEnd(self))
         elif not self.joined:
             self._reader.close()
             self._reader = Reader(self.feed, Position(self._reader.origin.epoch + 1), joined=False)
-        self._began = (call.epoch - self._first_epoch) * self._per_epoch if self.joined else 0
+        self._missing = self._resumed if call.epoch == self._first_epoch else 0
+        whole_epochs = (call.epoch - self._first_epoch) * self._per_epoch
+        self._began = max(whole_epochs - self._resumed, 0) if self.joined else 0
+        keras_frames.set_steps_in_epoch(call, self.steps_in_epoch() or self._per_epoch)
         self._offset = 0 if self._endless else self._began
         self.feed.fitting = self
         self.note_progress(None)
 
+    def _check_ranks_agree(self) -> None:
+        group, origin = groups.current(), self._reader.origin
+        if group is None or group.name != "keras.distribution" or group.share != self.feed.view:
+            return
+        places = groups.from_each_keras_process([origin.epoch, self.feed.steps.rows_before(origin)])
+        if any(place != places[0] for place in places):
+            raise UsageError(
+                f"The processes would go on from different places in the data: {places}, as epoch and position. "
+                "Restore the same weights in each, and give each one's keras_callback the file of the process that "
+                "saved them, or a copy of it."
+            )
+
     def steps_in_epoch(self) -> int:
         origin = self._reader.origin
-        return self._per_epoch if self.joined else self.feed.count(origin.base) - origin.step
+        return self._per_epoch - self._missing if self.joined else self.feed.count(origin.base) - origin.step
 
     def _within_epoch(self, steps: int | None) -> int:
         return self.steps_in_epoch() if steps is None else min(steps, self.steps_in_epoch())
@@ -189,7 +211,7 @@ class Run:
 
     def _batches(self) -> Iterator[Any]:
         reader, offset = self._reader, self._offset
-        for index in count() if self.num_batches is None else range(self.num_batches):
+        for index in count() if self.num_batches is None else range(self.num_batches - self._missing):
             try:
                 batch = reader.get(offset + index)
             except StopIteration:
@@ -253,8 +275,7 @@ class FeedDataset(keras.utils.PyDataset):  # type: ignore[misc]
         self._reader, self._finished = Reader(feed, Position(0), joined=False), False
 
     def __len__(self) -> int:
-        self._feed.follow_group(reading=False)
-        return self._feed.count()
+        return self._feed.share(for_trainer=True).count()
 
     @property
     def num_batches(self) -> int:
@@ -273,7 +294,7 @@ class FeedDataset(keras.utils.PyDataset):  # type: ignore[misc]
         raise UsageError("The feed has workers of its own. Set them with shmfeed.start(pipeline, workers=N).")
 
     def __getitem__(self, index: int) -> Any:
-        self._feed.follow_group(reading=True)
+        self._feed.follow_group()
         length = self._feed.count()
         if not 0 <= index < length:
             raise IndexError(index)

@@ -1,6 +1,9 @@
 """The file of the Keras callback. Users store these, so every version that was ever released must go on loading."""
 
+import fcntl
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -10,6 +13,9 @@ import msgspec
 from shmfeed.errors import UsageError
 
 VERSION = 2
+# The file is written at every step, so it is kept to some tens of kilobytes.
+MAX_ANCHORS = 64
+MAX_SAVES = 128
 
 
 class Anchor(msgspec.Struct):
@@ -25,17 +31,23 @@ class Anchor(msgspec.Struct):
     #: Whether it then did otherwise.
     miscounts: bool = False
     world_size: int | None = None
+    #: The steps that the epoch was to have.
+    length: int | None = None
 
 
 class Save(msgspec.Struct):
     """A moment at which the weights were saved."""
 
-    #: The digests of the weights, and of the optimizers.
+    #: The digests of the weights, which may be those of a model within the model, and of the optimizers.
     weights: str
     optimizers: str
     #: Keras's number for the epoch that is to go on.
     epoch: int
     state: dict[str, Any]
+    #: The steps that were left of that epoch, if it had begun.
+    steps_left: int | None = None
+    #: One more than that of the save before. It orders the saves of processes that share the file.
+    number: int = 0
 
 
 class Checkpoint(msgspec.Struct):
@@ -72,16 +84,40 @@ class CheckpointFile:
                 f"{self.path} is not a saved position ({error}). Delete it, or name another file."
             ) from None
 
-    def write(self, checkpoint: Checkpoint, *, durable: bool) -> None:
+    def write(self, checkpoint: Checkpoint, *, durable: bool, shared: bool) -> None:
+        """Where other processes may write to the file too, `checkpoint` first gains the saves that they have noted."""
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with self._partial.open("wb") as file:
-                file.write(msgspec.json.encode(checkpoint))
-                file.flush()
-                if durable:
-                    os.fsync(file.fileno())
-            self._partial.replace(self.path)
+            if shared:
+                with self._locked():
+                    checkpoint.saves = _merged(self.read().saves, checkpoint.saves)
+                    self._replace(checkpoint, durable)
+            else:
+                self._replace(checkpoint, durable)
         except OSError as error:
             raise UsageError(
                 f"Cannot save the position to {self.path}: {error}. Free space, or name another file."
             ) from None
+
+    def _replace(self, checkpoint: Checkpoint, durable: bool) -> None:
+        with self._partial.open("wb") as file:
+            file.write(msgspec.json.encode(checkpoint))
+            file.flush()
+            if durable:
+                os.fsync(file.fileno())
+        self._partial.replace(self.path)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        with self.path.with_name(f".{self.path.name}.lock").open("ab") as lock:
+            # Some cluster file systems have no locks. A save that is lost there returns with its process's next write.
+            with suppress(OSError):
+                fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+
+def _merged(theirs: list[Save], ours: list[Save]) -> list[Save]:
+    """Each save once, however many processes noted it."""
+    saves = sorted([*theirs, *ours], key=lambda save: save.number)
+    latest = {(save.weights, save.optimizers, save.state["epoch"], save.state["position"]): save for save in saves}
+    return sorted(latest.values(), key=lambda save: save.number)[-MAX_SAVES:]

@@ -25,6 +25,7 @@ class Call(NamedTuple):
     callbacks: Any = None
     #: The steps that the current epoch has trained, once it has trained any.
     trained: int | None = None
+    epoch_iterator: Any = None
 
 
 def unsupported(what: str) -> UsageError:
@@ -61,7 +62,17 @@ def calling(*, new_adapter: bool = False) -> Call | None:
         names.get("epoch"),
         names["callbacks"],
         trained,
+        names.get("epoch_iterator"),
     )
+
+
+def set_steps_in_epoch(call: Call, steps: int) -> None:
+    """Keras reads these after it has told the dataset that an epoch begins."""
+    iterator = call.epoch_iterator
+    if call.steps:
+        iterator.steps_per_epoch = steps
+    if iterator._num_batches is not None:
+        iterator._num_batches = steps
 
 
 def adapter_being_made(dataset: object) -> Any:

@@ -12,16 +12,12 @@ from typing import Any
 
 import keras
 
-from shmfeed.client import keras_frames, keras_weights
+from shmfeed.client import groups, keras_frames, keras_weights
 from shmfeed.client.cursor import Position
 from shmfeed.client.feed import Feed
 from shmfeed.client.keras_adapter import Reader, Run
-from shmfeed.client.keras_checkpoint import Anchor, CheckpointFile, Save
+from shmfeed.client.keras_checkpoint import MAX_ANCHORS, MAX_SAVES, Anchor, CheckpointFile, Save
 from shmfeed.errors import UsageError
-
-# The file is written at every step, so it is kept to some tens of kilobytes.
-MAX_ANCHORS = 64
-MAX_SAVES = 128
 
 
 class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
@@ -46,6 +42,7 @@ class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
         call.callbacks.callbacks = [self, *others]
         self._backup = next((other for other in others if isinstance(other, keras.callbacks.BackupAndRestore)), None)
         self._saved, self._run = self._file.read(), None
+        self._is_shared = self._feed.view.world_size > 1 or groups.current() is not None
         self._restore(call)
         keras_weights.before_saving(self.model, self._note_save)
 
@@ -55,12 +52,19 @@ class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
         feed, model, anchors = self._feed, self.model, self._saved.anchors
         from_backup = self._backup is not None and keras_weights.has_backup(self._backup)
         has_trained = any(map(keras_weights.has_stepped, keras_weights.optimizers(model)))
-        # A feed that has trained in this process, and was not interrupted, knows its place.
-        knows_its_place = feed.trained != Position(0) and not feed.fitting
-        if not from_backup and (knows_its_place or not anchors or (self._backup and not has_trained)):
+        # A feed that was given a position, or has trained in this process and was not interrupted, knows its place.
+        knows_its_place = not from_backup and feed.trained != Position(0) and not feed.fitting
+        if knows_its_place and feed.loaded:
             return
-        if save := self._find_save():
+        save = self._find_save()
+        # Unless the weights have gone back since.
+        if knows_its_place and (save is None or save.state == feed.save(feed.trained)):
+            return
+        if not (save or from_backup) and (not anchors or (self._backup and not has_trained)):
+            return
+        if save:
             feed.load_state_dict(save.state)
+            feed.steps_left = save.steps_left
             if from_backup:
                 # Keras writes its own number after the weights, and forgets it in the epoch that follows a restore.
                 model._initial_epoch = save.epoch
@@ -80,7 +84,20 @@ class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
     def _find_save(self) -> Save | None:
         if not self._saved.saves:
             return None
-        weights, optimizers = keras_weights.fingerprint(self.model)
+        model, *within = keras_weights.parts(self.model)
+        if whole := self._find_save_of(model):
+            return whole
+        saves = [save for part in within if (save := self._find_save_of(part))]
+        if any(save.state != saves[0].state for save in saves):
+            raise UsageError(
+                f"{self._file.path} says that the parts of this model were saved at different steps, so no position "
+                "suits them all. Restore parts that were saved together, or move that file away and pass "
+                "initial_epoch to fit."
+            )
+        return saves[0] if saves else None
+
+    def _find_save_of(self, part: Any) -> Save | None:
+        weights, optimizers = keras_weights.fingerprint(self.model, part)
         alike = [save for save in self._saved.saves if save.weights == weights]
         exact = [save for save in alike if save.optimizers == optimizers]
         return (exact or alike)[-1] if alike else None
@@ -121,10 +138,14 @@ class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
                 reader.get(steps)
         at = reader.locate(steps)
         # Keras repeats the epoch in which the weights were saved. If none of that is left, it goes on to the next.
-        is_repeated = from_backup and anchor.epoch == self.model._initial_epoch and feed.info.known_length
-        if is_repeated and steps and at == Position(at.epoch) and call.steps in (None, len(feed)):
+        if anchor.length is None:
+            is_over = feed.info.known_length and at == Position(at.epoch) and call.steps in (None, feed.count())
+        else:
+            is_over = steps >= anchor.length
+        if from_backup and anchor.epoch == self.model._initial_epoch and steps and is_over:
             self.model._initial_epoch = anchor.epoch + 1
         feed.go_to(at, loaded=True)
+        feed.steps_left = None if anchor.length is None or is_over else anchor.length - steps
 
     # ---- Saving
 
@@ -140,10 +161,11 @@ class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
             )
         self._run, self._anchored = self._feed.fitting, True
         iterations, state = keras_weights.iterations(self._model), self._feed.save(self._feed.fitting.position(0))
-        anchor = Anchor(self._epoch, iterations, state, counted_steps=0, world_size=self._feed.view.world_size)
+        length, world_size = self._feed.fitting.steps_in_epoch(), self._feed.view.world_size
+        anchor = Anchor(self._epoch, iterations, state, counted_steps=0, world_size=world_size, length=length)
         earlier = [other for other in self._saved.anchors if other.iterations < iterations]
         self._saved.anchors, self._saved.steps = [*earlier[-MAX_ANCHORS:], anchor], 0
-        self._file.write(self._saved, durable=True)
+        self._file.write(self._saved, durable=True, shared=self._is_shared)
 
     def on_train_batch_end(self, batch: int, logs: object = None) -> None:
         assert self._run is not None
@@ -153,15 +175,15 @@ class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
         if not anchor.miscounts:
             anchor.counted_steps = steps
         if not self._backup:
-            self._file.write(self._saved, durable=False)
+            self._file.write(self._saved, durable=False, shared=self._is_shared)
 
     def on_train_end(self, logs: object = None) -> None:
         # For weights that are saved after the fit. After one that was interrupted, the model stays watched.
-        self._note_save()
+        self._note_save(self.model)
         keras_weights.stop_watching(self.model)
         self._run = None
 
-    def _note_save(self) -> None:
+    def _note_save(self, part: Any) -> None:
         run, saved, model = self._run, self._saved, self.model
         if run is None or self._feed.fitting is not run:
             return
@@ -170,7 +192,13 @@ class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
         counted = keras_weights.iterations(model) - anchor.iterations
         if not anchor.miscounts and steps < counted <= steps + model.steps_per_execution:
             steps = counted
-        epoch = anchor.epoch + (steps >= run.steps_in_epoch())
-        save = Save(*keras_weights.fingerprint(model), epoch, self._feed.save(run.position(steps)))
+        left = max(run.steps_in_epoch() - steps, 0)
+        save = Save(
+            *keras_weights.fingerprint(model, part),
+            epoch=anchor.epoch if left else anchor.epoch + 1,
+            state=self._feed.save(run.position(steps)),
+            steps_left=left or None,
+            number=saved.saves[-1].number + 1 if saved.saves else 0,
+        )
         saved.saves = [*saved.saves[1 - MAX_SAVES :], save]
-        self._file.write(saved, durable=True)
+        self._file.write(saved, durable=True, shared=self._is_shared)

@@ -1,5 +1,6 @@
 """What a Keras model's weights say of where they came from, and a way to hear that they are being saved."""
 
+import sys
 from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any, NamedTuple
@@ -8,7 +9,8 @@ import keras
 import numpy as np
 from xxhash import xxh3_64
 
-SAVING_METHODS = ("save", "save_weights")
+# The functions of `keras.saving` call only the last, and saving in the old HDF5 format only the first.
+SAVING_METHODS = ("save", "save_weights", "save_own_variables")
 
 
 class Fingerprint(NamedTuple):
@@ -17,10 +19,11 @@ class Fingerprint(NamedTuple):
     optimizers: str
 
 
-def fingerprint(model: Any) -> Fingerprint:
+def fingerprint(model: Any, part: Any) -> Fingerprint:
+    """`part` is the model, or one within it."""
     # An optimizer's counters and settings are enough, and its slots would be twice the size of the weights.
     scalars = [variable for each in optimizers(model) for variable in each.variables if not variable.shape]
-    return Fingerprint(_digest(model.weights), _digest(scalars))
+    return Fingerprint(_digest(part.weights), _digest(scalars))
 
 
 def _digest(variables: Iterable[Any]) -> str:
@@ -28,6 +31,12 @@ def _digest(variables: Iterable[Any]) -> str:
     for variable in variables:
         state.update(np.ravel(keras.ops.convert_to_numpy(variable)).view(np.uint8).data)
     return state.hexdigest()
+
+
+def parts(model: Any) -> list[Any]:
+    """The model, and then those within it, which can be saved by themselves."""
+    within = model._flatten_layers(include_self=False)
+    return [model, *(layer for layer in within if isinstance(layer, keras.Model) and layer.weights)]
 
 
 def optimizers(model: Any) -> list[Any]:
@@ -65,19 +74,29 @@ def has_backup(backup: Any) -> bool:
     return bool(keras.src.utils.file_utils.exists(backup._weights_path))
 
 
-def before_saving(model: Any, notify: Callable[[], None]) -> None:
-    """Have `notify` called whenever the model is about to be saved, whichever callback does that."""
+def before_saving(model: Any, notify: Callable[[Any], None]) -> None:
+    """Have `notify` called once with the model, or the part of it, that is about to be saved."""
+    is_saving = False
 
-    def notifying(method: Any) -> Any:
+    def notifying(part: Any, method: Any) -> Any:
         @wraps(method)
         def save(*arguments: Any, **options: Any) -> Any:
-            notify()
-            return method(model, *arguments, **options)
+            nonlocal is_saving
+            # Keras walks down from what it was asked to save, and has a path for everything below that.
+            if is_saving or (method.__name__ == "save_own_variables" and sys._getframe(1).f_locals.get("inner_path")):
+                return method(part, *arguments, **options)
+            notify(part)
+            is_saving = True
+            try:
+                return method(part, *arguments, **options)
+            finally:
+                is_saving = False
 
         return save
 
-    for name in SAVING_METHODS:
-        vars(model)[name] = notifying(getattr(type(model), name))
+    for part in parts(model):
+        for name in SAVING_METHODS:
+            vars(part)[name] = notifying(part, getattr(type(part), name))
 
 
 def is_watched(model: Any) -> bool:
@@ -85,5 +104,6 @@ def is_watched(model: Any) -> bool:
 
 
 def stop_watching(model: Any) -> None:
-    for name in SAVING_METHODS:
-        vars(model).pop(name, None)
+    for part in parts(model):
+        for name in SAVING_METHODS:
+            vars(part).pop(name, None)

@@ -1,4 +1,4 @@
-"""All that is read from a Lightning Trainer, which is found on the stack: it tells a loader of ours nothing."""
+"""Finds a running Lightning Trainer on the stack: it tells a loader of ours nothing."""
 
 import sys
 from typing import Any, NamedTuple
@@ -16,22 +16,11 @@ class Call(NamedTuple):
     def adds_samplers(self) -> bool:
         return bool(self.trainer._accelerator_connector.use_distributed_sampler)
 
-    @property
-    def batches_ahead(self) -> int:
-        """Those that it has taken and not yet trained on. Where a length is unknown, it keeps one in hand."""
-        return len(getattr(self.trainer.fit_loop._data_fetcher, "batches", ()))
 
-    def unrestored_state(self, feed: object) -> dict[str, Any] | None:
-        """The feed's state in the checkpoint, where Lightning has not passed it on.
-
-        It does not for a checkpoint from the end of an epoch, nor once `estimated_stepping_batches` has been read.
-        """
-        loop = self.trainer.fit_loop
-        if not loop._combined_loader_states_to_load or loop._combined_loader is None:
-            return None
-        stateful = [loader for loader in loop._combined_loader.flattened if hasattr(loader, "load_state_dict")]
-        pairs = zip(stateful, loop._combined_loader_states_to_load, strict=False)
-        return next((saved for loader, saved in pairs if getattr(loader, "_feed", loader) is feed), None)
+def reading() -> Any:
+    """The Trainer whose own loop is calling, or None."""
+    call = calling()
+    return call.trainer if call and call.direct else None
 
 
 def calling() -> Call | None:

@@ -21,7 +21,7 @@ def resolve(rank: int | str | None, world_size: int | None) -> View:
             raise _rank_needed(launch.name, launch.world_size)
         return EVERYTHING
     if isinstance(rank, str) and rank == "auto":
-        view = _automatic(groups.current())
+        view = group.share if (group := groups.current()) else _by_launcher()
         if world_size not in (None, view.world_size):
             raise UsageError(
                 f'rank="auto" found a world size of {view.world_size}, not {world_size}. Leave world_size out.'
@@ -30,9 +30,7 @@ def resolve(rank: int | str | None, world_size: int | None) -> View:
     return _checked(rank, world_size)
 
 
-def _automatic(group: Group | None) -> View:
-    if group and group.process.world_size > 1:
-        return group.share
+def _by_launcher() -> View:
     launch = launched()
     return _checked(launch.rank, launch.world_size) if launch else EVERYTHING
 
@@ -59,35 +57,31 @@ def _rank_needed(name: str, processes: int) -> UsageError:
     )
 
 
-class Follower:
-    """Settles a feed's share anew, from the `rank` that the feed was given and the group of the moment."""
+class Claim:
+    """What a feed was given. Its share follows from that, and from who is reading now."""
 
     def __init__(self, rank: int | str | None, first: View) -> None:
-        self._rank, self._first = rank, first
-        #: The group of the trainer that last read the feed. It stands for the bare group between the trainer's calls.
-        self._trainer: Group | None = None
+        self._rank = rank
+        self._outside_groups = _by_launcher() if isinstance(rank, str) else first
 
-    def share(self, *, reading: bool) -> View | None:
-        """None where no framework has anything to say. `reading` is false where only a length is wanted."""
+    def share(self, *, for_trainer: bool, may_be_whole: bool) -> View:
+        """`for_trainer` holds for a trainer's own loop, and where only a length or a position is wanted.
+
+        With `may_be_whole`, a feed with no rank gives all the data to any other reader in a group, and does not raise.
+        """
         is_given = self._rank is not None and not isinstance(self._rank, str)
-        if (is_given and self._first == EVERYTHING) or (group := groups.current()) is None:
-            return None
-        if group.is_reading and group.process.world_size > 1:
-            self._trainer = group
-        elif self._trainer and self._trainer.process == group.process and not group.divides:
-            group = self._trainer
+        if (is_given and self._outside_groups == EVERYTHING) or (group := groups.current()) is None:
+            return self._outside_groups
         if is_given:
             return self._given(group)
-        if self._rank is not None:
-            return _automatic(group)
-        # With no rank, this may be an evaluation that only one process runs. Only a trainer's own loop is sure.
-        is_divided = group.divides and (self._trainer is not None or not reading)
-        if group.share.world_size > 1 and not is_divided:
+        if self._rank is not None or (for_trainer and group.divides):
+            return group.share
+        if group.share.world_size > 1 and not may_be_whole:
             raise _rank_needed(group.name, group.process.world_size)
-        return group.share
+        return EVERYTHING
 
     def _given(self, group: Group) -> View:
-        given = self._first
+        given = self._outside_groups
         if group.process.world_size == 1 or given == group.share:
             return given
         if given == group.process:

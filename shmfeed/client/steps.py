@@ -99,6 +99,10 @@ class Steps:
             return Position(epoch + 1) if self._info.counts else at
         return at
 
+    def taken_over(self, at: Position, other: "Steps") -> Position:
+        """A position among the steps of another share, as one among these."""
+        return at if other is self else self.after_rows(at.epoch, other.rows_before(at))
+
     def _check_reached(self, epoch: int, rows: int) -> None:
         """Raise if no pass gets that far. A short last batch counts as a whole one in a saved position."""
         unit = self._info.unit

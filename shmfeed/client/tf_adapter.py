@@ -4,17 +4,35 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from shmfeed import nest
+from shmfeed import casting, nest
 from shmfeed.client import groups, shapes
 from shmfeed.client.cursor import Position
 from shmfeed.client.feed import Feed
 from shmfeed.errors import ShmfeedError, UsageError
 
 
+def _check_whole_numbers(batch: Any, element_spec: Any) -> None:
+    """A cast that was asked for may lose a float's precision, but TensorFlow would also wrap or round an ID."""
+    # TensorFlow itself reports a structure that differs.
+    for leaf, spec in zip(tf.nest.flatten(batch), tf.nest.flatten(element_spec), strict=False):
+        dtype = np.dtype(spec.dtype.as_numpy_dtype)
+        if leaf.dtype.kind == "f" and dtype.kind in "iu":
+            whole, limits = np.trunc(leaf.astype(np.float64)), np.iinfo(dtype)
+            altered = next(iter(leaf[(whole < limits.min) | (whole >= limits.max + 1)]), None)
+        else:
+            altered = casting.first_altered(leaf, dtype)
+        if altered is not None:
+            raise UsageError(
+                f"element_spec asks for {dtype}, which cannot hold the value {altered} in a batch. "
+                f"Ask for {leaf.dtype}, or convert that field in map_batch."
+            )
+
+
 def dataset(feed: Feed, element_spec: Any) -> Any:
-    feed.follow_group(reading=True)
+    feed.follow_group()
     group, view = groups.current(), feed.view
     if view.world_size > 1 and group and group.name == "keras.distribution" and group.divides:
         raise UsageError(
@@ -36,7 +54,7 @@ def dataset(feed: Feed, element_spec: Any) -> Any:
 
     def generate() -> Iterator[Any]:
         try:
-            feed.follow_group(reading=True)
+            feed.follow_group()
             if feed.view != view:
                 raise UsageError("This dataset was made before the process joined its group. Call tf_dataset() after.")
             if counted and feed.is_resuming:
@@ -44,6 +62,8 @@ def dataset(feed: Feed, element_spec: Any) -> Any:
             for batch in feed.passes(plain=False):
                 if fields and not feed.info.fixed_shapes:
                     shapes.check(batch, fields, "Pass tf_dataset(element_spec=...) with None for the axes that vary.")
+                if fields is None:
+                    _check_whole_numbers(batch, element_spec)
                 yield batch
         except ShmfeedError as error:
             # TensorFlow turns every exception into one of its own, and keeps only the text.

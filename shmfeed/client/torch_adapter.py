@@ -96,7 +96,9 @@ class FeedLoader:
         self._feed.load_state_dict(saved)
 
     def __iter__(self) -> Iterator[Any]:
-        batches = self._feed.passes(plain=True)
+        return self._feed.passes(plain=True, through=self._tensors)
+
+    def _tensors(self, batches: Iterator[Any]) -> Iterator[Any]:
         if self._device.type == "cpu":
             return (nest.map_leaves(_to_tensor, batch) for batch in batches)
         return self._ahead(batches, Copier(self._device))

@@ -68,6 +68,10 @@ def restored(kind, path):
     return model
 
 
+def every_variable(model):
+    return [*model.weights, *model.optimizer.variables, *getattr(model, "stepped", model.optimizer).variables]
+
+
 KINDS = ["accumulating", "skipping", *(pytest.param(kind, marks=not_on_jax) for kind in ("own optimizer", "twice"))]
 
 
@@ -117,15 +121,19 @@ def test_the_interrupted_model_itself_goes_on(tmp_path):
 
 @pytest.mark.parametrize("kind", ["plain", *KINDS])
 def test_weights_saved_unseen_are_placed_by_a_count_that_held_or_refused(tmp_path, kind):
-    model, path = build(kind), tmp_path / "unseen.weights.h5"
+    model, path = build(kind), tmp_path / "unseen.npz"
 
     class Unseen(keras.callbacks.Callback):
         def on_train_batch_end(self, batch, logs=None):
             if len(seen(self.model)) == 10:
-                keras.saving.save_weights(self.model, path)
+                np.savez(path, *map(ops.convert_to_numpy, every_variable(self.model)))
 
     fit(model, tmp_path, Unseen(), stop=11)
-    model = restored(kind, path)
+    model = build(kind)
+    model.optimizer.build(model.trainable_weights)
+    with np.load(path) as values:
+        for variable, value in zip(every_variable(model), values.values(), strict=True):
+            variable.assign(value)
     try:
         assert fit(model, tmp_path, initial_epoch=2) == seen(model)
         assert kind not in ("own optimizer", "twice")
@@ -184,3 +192,77 @@ def test_joined_epochs_of_a_generator_resume(tmp_path, together):
         feed = start(source, None, shuffle=False)
         expected = fit(model, tmp_path, backup(tmp_path, 2), stop=stop, feed=feed, steps_per_epoch=4)
     assert seen(model) == expected[:12]
+
+
+@pytest.mark.parametrize(("source", "steps"), [("generator", None), ("generator", 5), ("rows", 3), ("rows", 5)])
+def test_an_interrupted_epoch_of_joined_ones_is_only_finished(tmp_path, source, steps):
+    batches = list(zip(np.split(checks.X, 6), np.split(checks.Y, 6), strict=True))
+    # The first two stops are in one epoch of Keras's.
+    for stop in (1, 1, 2, None):
+        model = checks.recording()
+        feed = start(shmfeed.generator(lambda: iter(batches)), None, False) if source == "generator" else start()
+        expected = fit(model, tmp_path, backup(tmp_path, 1), stop=stop, feed=feed, steps_per_epoch=steps, epochs=2)
+    assert seen(model) == expected[: 2 * (steps or 6)]
+
+
+@pytest.mark.parametrize("steps", [None, checks.STEPS])
+def test_the_rest_of_an_epoch_may_be_shorter_than_one_execution(steps):
+    model = checks.recording(steps_per_execution=2)
+    with start() as feed:
+        feed.load_state_dict(feed.state_dict() | {"position": 3 * checks.BATCH})
+        model.fit(feed.keras(), epochs=2, steps_per_epoch=steps, verbose=0)
+        assert seen(model) == steps_of(feed, 0, 1)[3:]
+
+
+def nested():
+    inner = keras.Sequential([keras.Input((1,)), checks.Recorder(name="recorder"), keras.layers.Dense(1)])
+    head = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model = keras.Sequential([keras.Input((1,)), inner, head])
+    model.compile(keras.optimizers.SGD(1e-4), "mse")
+    return model, inner, head
+
+
+class SaveAt(keras.callbacks.Callback):
+    def __init__(self, step, save):
+        self.step, self.save = step, save
+
+    def on_train_batch_end(self, batch, logs=None):
+        if batch + 1 == self.step:
+            self.save(self.model)
+
+
+@pytest.mark.parametrize("way", ["part", "function"])
+def test_weights_saved_by_a_part_or_a_function_resume_without_their_optimizer(tmp_path, way):
+    path = tmp_path / "saved.keras"
+    saver = SaveAt(2, lambda model: keras.saving.save_model(model.layers[0] if way == "part" else model, path))
+    fit(nested()[0], tmp_path, saver, stop=3)
+    assert len(json.loads((tmp_path / "position.json").read_text())["saves"]) == 1
+    model, inner, _ = nested()
+    loaded = keras.saving.load_model(path, {"Recorder": checks.Recorder}, compile=False)
+    (inner if way == "part" else model).set_weights(loaded.get_weights())
+    assert fit(model, tmp_path) == seen(inner)
+    assert "save_weights" not in vars(inner)
+
+
+def test_parts_from_different_steps_are_refused(tmp_path):
+    paths = [tmp_path / f"{index}.weights.h5" for index in range(2)]
+    first = SaveAt(1, lambda model: model.layers[0].save_weights(paths[0]))
+    fit(nested()[0], tmp_path, first, SaveAt(2, lambda model: model.layers[1].save_weights(paths[1])), stop=3)
+    model, *parts = nested()
+    for part, path in zip(parts, paths, strict=True):
+        part.load_weights(path)
+    with pytest.raises(shmfeed.UsageError, match="saved at different steps"):
+        fit(model, tmp_path)
+
+
+@pytest.mark.parametrize("goes_back", [False, True])
+def test_after_stop_training_the_same_feed_follows_the_weights(tmp_path, goes_back):
+    model, path = build("plain"), tmp_path / "saved.weights.h5"
+    with start() as feed:
+        callbacks = [feed.keras_callback(tmp_path / "position.json")]
+        saver = SaveAt(2, lambda model: model.save_weights(path))
+        model.fit(feed.keras(), callbacks=[*callbacks, saver, checks.StopAt(3)], verbose=0)
+        if goes_back:
+            model.load_weights(path)
+        model.fit(feed.keras(), callbacks=callbacks, verbose=0)
+        assert seen(model) == (steps_of(feed, 0) if goes_back else steps_of(feed, 0)[:3] + steps_of(feed, 1))

@@ -174,7 +174,7 @@ rank = int(os.environ.get("LOCAL_RANK", 0))
 feed, one_step, unasked = start(), start(8, rank="auto"), start()
 next(iter(feed))
 model = fit(feed, one_step, in_hook=lambda: refusal(lambda: list(unasked)))
-assert model.seen == share(rank, 2, 0, 1, 2) and len(feed) == 3
+assert model.seen == share(rank, 2, 0, 1, 2) and len(feed) == 6
 # The sanity check comes first.
 assert model.validated == share(rank, 2, 0, 1, 2, 3, length=8)
 assert 'rank="auto"' in model.from_hook
@@ -206,15 +206,84 @@ assert fit(start(rank=0, world_size=1)).seen == share(0, 1, 0, 1, 2)
 assert fit(start(rank="auto"), devices=1).seen == share(0, 1, 0, 1, 2)
 assert "lost or repeated" in refusal(lambda: fit(start(rank=rank, world_size=4)))
 
+# What one rank reads by itself is whole where the feed has no rank, and leaves the Trainer's passes alone.
+class OwnLoops(lightning.Callback):
+    def on_train_batch_end(self, trainer, *_):
+        assert len(feed) == 3
+        if rank == 0:
+            assert [sorted(np.concatenate(list(each))) for each in (feed, held_out)] == [list(range(23))] * 2
+
+feed, held_out = start(), start()
+model = fit(feed, held_out, callbacks=OwnLoops(), enable_checkpointing=False)
+assert model.seen == share(rank, 2, 0, 1, 2) and model.validated[2:] == share(rank, 2, 1, 2, 3)
+assert sorted(np.concatenate(list(held_out))) == list(range(23))
+
 class OneReplica(lightning.pytorch.strategies.DDPStrategy):
     distributed_sampler_kwargs = {"num_replicas": 1, "rank": 0}
 
 assert fit(start(rank="auto"), strategy=OneReplica()).seen == share(0, 1, 0, 1, 2)
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()
+assert sorted(np.concatenate(list(held_out))) == list(range(23)) and len(list(one_step)[0]) == 4 == len(one_step) * 2
+os.environ["RANK"] = str(rank)
+assert fit(start(rank="auto"), devices=1).seen == share(0, 1, 0, 1, 2)
+with open(f"{rank}.json", "w") as file:
+    json.dump("checked", file)
+"""
+
+
+def test_lightning_divides_limits_validates_and_resumes_under_its_own_launcher(tmp_path):
+    assert run(tmp_path, LIGHTNING) == {"0": "checked", "1": "checked"}
+
+
+OTHER_WORLD = """
+import lightning
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+class Counting(lightning.LightningModule):
+    def __init__(self, reads_length=False):
+        super().__init__()
+        self.counts, self.reads_length = torch.nn.Parameter(torch.zeros(23)), reads_length
+        self.validated_at = []
+
+    def training_step(self, batch):
+        return -self.counts[batch].sum() * self.trainer.world_size
+
+    def validation_step(self, batch):
+        self.validated_at.append(self.counts.tolist())
+
+    def configure_optimizers(self):
+        assert not self.reads_length or self.trainer.estimated_stepping_batches
+        return torch.optim.SGD(self.parameters(), 1.0)
+
+def fit(model, devices, checkpoint=None, callbacks=()):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
+    options = {"max_epochs": 2, "callbacks": list(callbacks), "enable_checkpointing": bool(callbacks)}
+    trainer = lightning.Trainer(accelerator="cpu", devices=devices, **quiet, **options)
+    trainer.fit(model, feed.torch(), validation.torch(), ckpt_path=checkpoint)
+    trainer.strategy.barrier()
+
+rank = int(os.environ.get("LOCAL_RANK", 0))
+feed, validation = start(), start(4)
+for before, after in ((2, 1), (1, 2)):
+    folder, length = f"{before} {rank if before == 1 else 0}", 6 // before
+    savers = [ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=1)]
+    savers += [ModelCheckpoint(folder, "{epoch}", save_top_k=-1, save_on_train_epoch_end=True)]
+    feed.load_state_dict(feed.state_dict() | {"epoch": 0, "position": 0})
+    fit(Counting(), before, callbacks=savers)
+    for name in ["epoch=0", *(f"step={step}" for step in range(1, length + 2))]:
+        for reads_length in (False, True):
+            model = Counting(reads_length)
+            fit(model, after, f"{folder}/{name}.ckpt")
+            in_first_epoch = name in [f"step={step}" for step in range(length)]
+            expected = [[1] * 23, [2] * 23] if in_first_epoch else [[2] * 23]
+            assert model.validated_at == expected, (before, name, reads_length, model.validated_at)
 with open(f"{rank}.json", "w") as file:
     json.dump("checked", file)
 torch.distributed.barrier()
 """
 
 
-def test_lightning_divides_limits_validates_and_resumes_under_its_own_launcher(tmp_path):
-    assert run(tmp_path, LIGHTNING) == {"0": "checked", "1": "checked"}
+def test_lightning_resumes_and_validates_under_another_world_size(tmp_path):
+    assert run(tmp_path, OTHER_WORLD) == {"0": "checked", "1": "checked"}

@@ -6,6 +6,7 @@ import pytest
 from support import joined, numbered
 
 import shmfeed
+from shmfeed.client.keras_checkpoint import CheckpointFile, Save
 
 
 @pytest.fixture(scope="module", params=["direct", "order", "blocks", "files", "hooks", "endless"])
@@ -73,3 +74,13 @@ def test_a_position_after_the_last_batch_starts_the_next_epoch(server):
         lockstep([feed], len(feed))
         later.load_state_dict(feed.state_dict())
         assert joined(later) == joined(server.epoch(1))
+
+
+def test_processes_that_share_a_keras_position_file_keep_each_others_saves(tmp_path):
+    files = [CheckpointFile(tmp_path / "position.json") for _ in range(2)]
+    chief, other = (file.read() for file in files)
+    alone, by_both = (Save(str(step), "", 0, {"epoch": 0, "position": step}, number=step) for step in range(2))
+    chief.saves, other.saves = [alone, by_both], [by_both]
+    for file, checkpoint in zip(files, (chief, other), strict=True):
+        file.write(checkpoint, durable=False, shared=True)
+    assert files[0].read().saves == [alone, by_both]

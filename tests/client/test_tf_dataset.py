@@ -62,6 +62,16 @@ def test_an_exact_cast_and_one_that_was_asked_for_are_made():
         assert joined(feed.tf_dataset(tf.TensorSpec([None], tf.float32)))[0] == np.float32(0.1)
 
 
+@pytest.mark.parametrize(("value", "dtype"), [(2**40 + 5, "int32"), (2**24 + 1, "float32"), (2.0**31, "int32")])
+def test_a_cast_that_was_asked_for_changes_no_whole_number(value, dtype):
+    source = {"x": np.ones(2), "id": np.array([7, value])}
+    with shmfeed.start(shmfeed.Pipeline(source, 1, shuffle=False), workers=1) as feed:
+        batches = iter(feed.tf_dataset({"id": tf.TensorSpec([None], dtype), "x": tf.TensorSpec([None])}))
+        assert next(batches)["id"].numpy().tolist() == [7]
+        with pytest.raises(tf.errors.OpError, match=f"cannot hold the value {value}"):
+            next(batches)
+
+
 def test_our_errors_stay_readable():
     def fail(rows):
         return rows if 20 not in rows else 1 / 0
