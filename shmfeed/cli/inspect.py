@@ -4,12 +4,14 @@ from typing import Annotated
 
 import typer
 
+from shmfeed.cli.target import TableOptions, parse_options
 from shmfeed.errors import printable
 
 
 def command(
     path: Annotated[str, typer.Argument(help="An array or table file, a quoted glob, or a folder of images.")],
     axis: Annotated[int | None, typer.Option(help="The sample axis of the arrays.")] = None,
+    option: TableOptions = None,
 ) -> None:
     """Show what a file holds, how each array would be read for a shuffle, and a Pipeline to paste.
 
@@ -17,7 +19,7 @@ def command(
     """
     from shmfeed.cli.survey import survey
 
-    found = survey(path, axis)
+    found = survey(path, axis, parse_options(option))
     print(_line(f"{path}: {found.kind}"), end="\n\n")
     table = [[_line(cell) for cell in row] for row in found.table]
     widths = [max(len(row[index]) for row in table if index < len(row) - 1) for index in range(len(table[0]) - 1)]

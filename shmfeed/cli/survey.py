@@ -1,14 +1,15 @@
 """What `shmfeed inspect` finds out about a file or folder."""
 
+import inspect
 import math
 import os
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from humanfriendly import format_size
 
-from shmfeed.errors import DataError, ShmfeedError, UsageError
+from shmfeed.errors import DataError, ShmfeedError, UsageError, printable
 from shmfeed.pipeline import reading as planner
 from shmfeed.pipeline.pipeline import Pipeline
 from shmfeed.sources.array import Array
@@ -17,8 +18,11 @@ from shmfeed.sources.column import Column
 from shmfeed.sources.formats.container import Container, Variable, reading
 from shmfeed.sources.formats.detect import UnknownFormatError, opened
 from shmfeed.sources.formats.library import ThroughH5py
-from shmfeed.sources.paths import expand
+from shmfeed.sources.formats.npy import Npz
+from shmfeed.sources.paths import Paths, expand
 from shmfeed.sources.rows import Rows
+from shmfeed.sources.table import table
+from shmfeed.sources.tables.request import DoubtError, Key
 
 # The suggested source names no more arrays than this.
 MAX_SUGGESTED = 8
@@ -34,16 +38,39 @@ class Survey(NamedTuple):
     ragged: bool = False
 
 
-def survey(path: str, axis: int | None) -> Survey:
+def survey(path: str, axis: int | None, options: dict[str, Any]) -> Survey:
     from shmfeed.sources.image_decoding import EXTENSIONS
 
     first, *others = expand(path).paths
     if os.path.isdir(first) or first.lower().endswith(EXTENSIONS):
         return _images(path)
     with suppress(UnknownFormatError), opened(first) as container:
-        found = _arrays(container, path, axis)
-        return found._replace(kind=found.kind + f", the first of {len(others) + 1} files" * bool(others))
-    return _table(path)
+        if holds_arrays(container):
+            found = _arrays(container, path, axis)
+            return found._replace(kind=found.kind + f", the first of {len(others) + 1} files" * bool(others))
+    return _table(path, options)
+
+
+def holds_arrays(container: Container) -> bool:
+    """Any zip archive opens as an .npz file, a workbook too."""
+    return not isinstance(container, Npz) or bool(container.names())
+
+
+def read_table(paths: Paths, columns: Any, options: dict[str, Any]) -> Rows:
+    """`table`, with errors whose remedies can be followed on the command line."""
+    known = list(inspect.signature(table).parameters)[2:]
+    if unknown := options.keys() - known:
+        raise UsageError(f"A table has no option {min(unknown)!r}. It has: {', '.join(known)}.")
+    try:
+        return table(paths, columns, **options)
+    except (DataError, UsageError) as error:
+        message = f"{expand(paths).paths[0]} is no array file, and as a table: {error}"
+        if any(f" {name}=" in str(error) for name in known):
+            message += ' Here, give each option as --option "NAME=VALUE".'
+        if " columns=" in str(error):
+            message += " Choose columns with --key, in peek, serve or bench."
+        error.args = (printable(message),)
+        raise
 
 
 def _arrays(container: Container, path: str, axis: int | None) -> Survey:
@@ -68,12 +95,12 @@ def _arrays(container: Container, path: str, axis: int | None) -> Survey:
             how = _cause(error, variable.label)
         dtype = "compound" if variable.dtype.names else str(variable.dtype)
         lines[name] = (str(variable.shape), dtype, variable.layout, how)
-    table = [
+    listing = [
         ("key", "shape", "type", "stored as", "read as"),
         *((name or "-", *lines[name]) for name in names),
     ]
     if not readers:
-        return Survey(container.kind, table, None)
+        return Survey(container.kind, listing, None)
     by_size = sorted(readers, key=lambda name: -len(readers[name]) * readers[name].row_bytes)
     keys = [name for name in by_size if len(readers[name]) == len(readers[by_size[0]])][:MAX_SUGGESTED]
     arguments, chosen = [repr(path)], tuple(axes[name] for name in keys)
@@ -82,7 +109,7 @@ def _arrays(container: Container, path: str, axis: int | None) -> Survey:
     if container.matlab or any(chosen):
         arguments.append(f"axis={chosen if len(set(chosen)) > 1 else chosen[0]}")
     source = f"shmfeed.arrays({', '.join(arguments)})" + "  # Check the axis: several fit." * guessed
-    return Survey(container.kind, table, source, any(readers[name].dtype.hasobject for name in keys))
+    return Survey(container.kind, listing, source, any(readers[name].dtype.hasobject for name in keys))
 
 
 def _axes(container: Container, variables: dict[str, Variable], axis: int | None) -> tuple[dict[str, int], bool]:
@@ -134,15 +161,23 @@ def _images(path: str) -> Survey:
     return Survey(f"{len(source)} images", [("label", "class", "images"), *lines], call)
 
 
-def _table(path: str) -> Survey:
-    from shmfeed.sources.table import table
-
+def _table(path: str, options: dict[str, Any]) -> Survey:
+    doubts: dict[Key, str] = {}
     try:
-        source = table(path)
-    except (DataError, UsageError) as error:
-        raise type(error)(f"{path} is no array file, and as a table: {error}") from error
+        source = read_table(path, None, options)
+    except DoubtError as error:
+        doubts, given = error.doubts, options.get("text", [])
+        text = [*doubts, *(given if isinstance(given, list | tuple) else [given])]
+        source = read_table(path, None, options | {"text": text})
     columns = dict(zip(source.structure or (), source.columns, strict=True))
-    lines = [(str(name), "text" if c.dtype.kind in "OU" else str(c.dtype)) for name, c in columns.items()]
+    types = {name: "text" if column.dtype.kind in "OU" else str(column.dtype) for name, column in columns.items()}
+    lines = [(str(name), f"in doubt: {doubts[name]}" if name in doubts else kind) for name, kind in types.items()]
     numbers = [name for name, column in columns.items() if column.dtype.kind in "biuf"]
-    call = f"shmfeed.table({path!r}, {numbers!r})" if numbers else f"shmfeed.table({path!r})"
-    return Survey(f"a table of {len(source)} rows, read from the disk cache", [("column", "type"), *lines], call)
+    arguments = [repr(path), *([repr(numbers)] if numbers else [])]
+    if doubts and not numbers:
+        options = options | {"text": text}
+    arguments += [f"{name}={value!r}" for name, value in options.items()]
+    kind = f"a table of {len(source)} rows, read from the disk cache"
+    if doubts:
+        kind += '. To settle a doubt here, give its option as --option "NAME=VALUE"'
+    return Survey(kind, [("column", "type"), *lines], f"shmfeed.table({', '.join(arguments)})")

@@ -1,5 +1,6 @@
 """What `serve`, `peek` and `bench` work on: `module:attribute`, or data files and flags."""
 
+import ast
 import functools
 import inspect
 import os
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from shmfeed.errors import DataError, UsageError
+from shmfeed.errors import UsageError
 
 if TYPE_CHECKING:
     from shmfeed.client.feed import Feed
@@ -28,6 +29,26 @@ def _flag(name: str, text: str) -> Any:
     return typer.Option(*name.split(), help=text, show_default=False)
 
 
+TableOptions = Annotated[
+    list[str] | None,
+    _flag("--option", "Tables: an option of shmfeed.table, such as header=False or decimal=,. Repeat for several."),
+]
+
+
+def parse_options(given: list[str] | None) -> dict[str, Any]:
+    """Each value is a Python literal, as an error message spells it, or else plain text."""
+    options = {}
+    for option in given or ():
+        name, equals, value = option.partition("=")
+        if not equals:
+            raise UsageError(f"--option takes NAME=VALUE, such as header=False, not {option!r:.60}.")
+        try:
+            options[name] = ast.literal_eval(value)
+        except (ValueError, SyntaxError, TypeError):
+            options[name] = value
+    return options
+
+
 @dataclass(frozen=True)
 class Target:
     source: Annotated[
@@ -39,6 +60,7 @@ class Target:
         _flag("--key -k", "Data files: an array, or a table's column (a,b,c for a matrix). Repeat for a tuple."),
     ] = None
     axis: Annotated[int | None, _flag("--axis", "Array files: the sample axis.")] = None
+    option: TableOptions = None
     size: Annotated[tuple[int, int] | None, _flag("--size", "Images: the height and width.")] = None
     mode: Annotated[Literal["rgb", "grey", "mask"] | None, _flag("--mode", "Images: default rgb.")] = None
     batch_size: Annotated[
@@ -88,6 +110,7 @@ class Target:
 
     def _rows(self) -> Any:
         import shmfeed
+        from shmfeed.cli.survey import holds_arrays, read_table
         from shmfeed.sources.formats.detect import UnknownFormatError, opened
         from shmfeed.sources.image_decoding import EXTENSIONS
         from shmfeed.sources.paths import expand
@@ -95,18 +118,18 @@ class Target:
         paths = self.source[0] if len(self.source) == 1 else self.source
         first = expand(paths).paths[0]
         if os.path.isdir(first) or first.lower().endswith(EXTENSIONS):
-            self._refuse("images", "key", "axis")
+            self._refuse("images", "key", "axis", "option")
             if self.size is None:
                 raise UsageError(f"{first} is read as images, which need a size. Give one: --size 224 224")
             return shmfeed.images(paths, size=self.size, mode=self.mode or "rgb")
         self._refuse("arrays and tables", "size", "mode")
-        with suppress(UnknownFormatError), opened(first):
-            return shmfeed.arrays(paths, _one_or_tuple(self.key or []), axis=self.axis)
+        with suppress(UnknownFormatError), opened(first) as container:
+            if holds_arrays(container):
+                self._refuse("arrays", "option")
+                return shmfeed.arrays(paths, _one_or_tuple(self.key or []), axis=self.axis)
         self._refuse("a table", "axis")
-        try:
-            return shmfeed.table(paths, _one_or_tuple([k.split(",") if "," in k else k for k in self.key or []]))
-        except (DataError, UsageError) as error:
-            raise type(error)(f"{first} is no array file, and as a table: {error}") from error
+        columns = _one_or_tuple([key.split(",") if "," in key else key for key in self.key or []])
+        return read_table(paths, columns, parse_options(self.option))
 
 
 def _one_or_tuple(keys: list[Any]) -> Any:

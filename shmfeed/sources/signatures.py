@@ -40,7 +40,7 @@ _SIGNATURES = (
     (rb"%PDF-", "a PDF document", "Export its table as CSV"),
     (rb"version https://git-lfs", "a Git LFS pointer", "Fetch the file itself with git lfs pull"),
 )
-#: A table could begin like these, so they do not count where the user names its separator.
+#: A table could begin like these, so they do not count where the user or the first line shows a separator.
 _TEXT_SIGNATURES = (
     (
         rb'\s*(\{\s*"[^\n]*\}|\[[^\n\]]*,[^\n]*\])\s*\n\s*[{\[]',
@@ -54,6 +54,8 @@ _TEXT_SIGNATURES = (
     ),
     (rb"(?i:\s*<(\?xml|!doctype|html|table[ >]))", "an XML or HTML file", "Export its table as CSV"),
 )
+# A separator that JSON has in no such place: a tab after a value, or a semicolon or bar after a list.
+_SEPARATED = rb'[^\n]*[^\s:,{\[] *\t *\S|[^"\n]*[\]}][;|]'
 # A zero byte at the start or among control characters, in what does not begin as UTF-16 or UTF-32 does.
 _BINARY = rb"(?!\xff\xfe|\xfe\xff|\0{0,3}([\t-~]\0{1,3}){3})([^\n]{0,64}\0|(?=.*\0)([^\1-\10]*[\1-\10]){8})"
 
@@ -62,7 +64,7 @@ HEAD_BYTES = 1 << 16
 
 
 def refuse_other_formats(head: bytes, path: str, sep: str | None, encoding: str) -> None:
-    signatures = [*_SIGNATURES, *(() if sep else _TEXT_SIGNATURES)]
+    signatures = [*_SIGNATURES, *(() if sep or re.match(_SEPARATED, head) else _TEXT_SIGNATURES)]
     if not encoding.startswith(("utf-16", "utf-32")):
         signatures.append((_BINARY, "binary data", "Convert it to one of those, or read it with shmfeed.files"))
     for pattern, what, remedy in signatures:

@@ -18,7 +18,7 @@ from shmfeed.sources.tables import process, readers
 from shmfeed.sources.tables.request import Field, Key, Request
 
 # Raise it whenever the same request would be converted differently.
-VERSION = 2
+VERSION = 3
 
 
 def table(
@@ -26,13 +26,15 @@ def table(
     columns: Any = None,
     *,
     header: bool | int | None = None,
+    skip_lines: int = 0,
     sep: str | None = None,
+    quotes: bool | None = None,
     decimal: Literal[".", ","] | None = None,
     text: Iterable[Key] = (),
     numbers: Iterable[Key] = (),
     missing: Iterable[str | float] = (),
     encoding: str = "utf-8",
-    keep_empty: bool = False,
+    keep_empty: bool | None = None,
     keep_total: bool = False,
 ) -> Rows:
     """Rows of CSV, TSV or Parquet files, joined end to end.
@@ -41,24 +43,31 @@ def table(
     structure. None gives a dict of all columns. `header` is True (the first row), False (none) or the number
     of lines above it. It, `sep` and `decimal` are worked out where the file leaves no doubt. `text` names
     columns to keep as text, `numbers` those whose leading zeros mean nothing, and `missing` adds to the values
-    that stand for a missing number. `keep_empty` keeps empty rows, and `keep_total` a last row of totals.
+    that stand for a missing number. `keep_empty` keeps or drops empty rows, and `keep_total` keeps a last row of
+    totals. `skip_lines` leaves out the first lines of each file. With `quotes=False`, a quote is plain text.
     """
     structure, leaves = nest.flatten(columns, (tuple,))
     fields = None if columns is None else _check_fields(leaves)
-    _check_options(header, sep, decimal)
+    _check_layout(header, skip_lines, sep)
+    _check_choice("decimal", decimal, ".", ",")
+    _check_choice("quotes", quotes, True, False)
+    _check_choice("keep_empty", keep_empty, True, False)
     listing = expand(paths)
     files = [StoredFile.at(path) for path in listing.paths]
     request = Request(
         paths=listing.paths,
         fields=fields,
-        header=header,
+        header=header if header is None else header is not False,
         sep=sep,
         decimal=decimal,
         text=[_check_key(key) for key in _listed(text)],
         numbers=[_check_key(key) for key in _listed(numbers)],
         missing=[str(marker).strip() for marker in _listed(missing)],
         encoding=_check_encoding(encoding),
-        keep_empty=bool(keep_empty),
+        skip_lines=max(skip_lines, 0 if header is None or header is True else header),
+        quote=None if quotes is False else '"',
+        trusts_quotes=bool(quotes),
+        keep_empty=keep_empty,
         keep_total=bool(keep_total),
     )
     label = files[0].path + (f" and {len(files) - 1} more files" if len(files) > 1 else "")
@@ -92,15 +101,20 @@ def _check_key(key: Any) -> Key:
     return str(key) if isinstance(key, str) else int(key)
 
 
-def _check_options(header: Any, sep: Any, decimal: Any) -> None:
+def _check_layout(header: Any, skip_lines: Any, sep: Any) -> None:
     if header is not None and not (isinstance(header, int) and 0 <= header < 1000):
         raise UsageError(
             f"header must be True, False or the number of lines above it (under 1000), but is {header!r:.60}."
         )
+    if not (isinstance(skip_lines, int) and 0 <= skip_lines < 1000):
+        raise UsageError(f"skip_lines must be a number of lines under 1000, but is {skip_lines!r:.60}.")
     if sep is not None and not (isinstance(sep, str) and len(sep) == 1 and "\0" < sep < "\x7f" and sep not in '"\r\n'):
         raise UsageError(f"sep must be one ASCII character, such as ';' or '\\t', but is {sep!r:.60}.")
-    if decimal not in (None, ".", ","):
-        raise UsageError(f"decimal must be '.' or ',', but is {decimal!r:.60}.")
+
+
+def _check_choice(name: str, given: Any, one: Any, other: Any) -> None:
+    if given is not None and not (isinstance(given, type(one)) and given in (one, other)):
+        raise UsageError(f"{name} must be {one!r} or {other!r}, but is {given!r:.60}.")
 
 
 def _check_encoding(encoding: Any) -> str:

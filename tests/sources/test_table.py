@@ -152,8 +152,8 @@ def test_one_long_text_costs_only_its_own_length(write):
         (b"PK\x03\x04\0\0", None, DataError, "zip archive"),
         (CLEAN, "prize", UsageError, "no column 'prize'.*'city'.*Did you mean 'price'"),
         (CLEAN, ["id", "city"], UsageError, "'city'.*line 2.*Köln"),
-        ("a,b\n9007199254740993,1\n,2\n", "a", DataError, "9007199254740993 at line 2.*rounded"),
-        ("a,b\n9007199254740993,0.5\n", ["a", "b"], DataError, "rounded.*out of the list"),
+        ("a,b\n9007199254740993,1\n,2\n", "a", DataError, "line 2 .*9007199254740993.*rounded"),
+        ("a,b\n9007199254740993,0.5\n", ["a", "b"], DataError, "rounded.*out of any list"),
         ("a\n1\n99999999999999999999999\n", "a", DataError, "line 3.*rounded"),
         ("a,b\n1,$5\n2,$6\n", None, DataError, r"'b' looks like numbers.*\$5"),
         ('a,b\n1,x\n2,"open\n3,y\n4,z\n', "a", DataError, "Line 3.*quote"),
@@ -161,6 +161,7 @@ def test_one_long_text_costs_only_its_own_length(write):
         ("a,b\n" + "1,2,3\n" * 5, "a", DataError, "2 fields.*line 2 has 3"),
         ("a,b\n" + "1,2\n" * 2000 + "1\n" * 2000, "a", DataError, "More than 1,000.*line 2002"),
         ("a,b\n1,x\n2," + "y" * 9_000_000 + "\n", "a", DataError, "limit of 4 MiB"),
+        ('a,b\n1,x\n2,"' + "long line\n" * 2_000_000 + '"\n', "a", DataError, "limit of 4 MiB"),
     ],
     ids=lambda value: f"{value!s:.20}".encode("ascii", "ignore").decode().replace("\0", ""),
 )
@@ -273,6 +274,9 @@ def test_odd_names_stay_text(write):
         {"header": "yes"},
         {"sep": "\\s+"},
         {"decimal": ";"},
+        {"skip_lines": -1},
+        {"quotes": "none"},
+        {"keep_empty": "yes"},
         {"encoding": "rot13"},
     ],
 )

@@ -87,7 +87,16 @@ def lists(source):
         ("a,b\r1,2\r3,4", [1, 3]),
         ("# made by a tool\n# in 2024\na,b\n1,2\n", [1]),
         ("Sales, by city\na,b\n1,2\n", [1]),
-        ("a,n\nthe,5\nof,4\ntotal,3\n", ["the", "of", "total"]),
+        ("a,n\nAlien,0\nHeat,1\nTotal Recall,1\n", ["Alien", "Heat", "Total Recall"]),
+        ("a,n\nTotal,1\npart,2\nTotal,3\n", ["Total", "part", "Total"]),
+        ("a,b\n05.3,1\n012.5,2\n", [5.3, 12.5]),
+        ('a,b\n1.250,"3,50"\n', [1.25]),
+        ("a\tb\n1.250\t1\n0.5\t3,50E-03\n", [1.25, 0.5]),
+        ("a\n1.5\n2.5\n\n \n", [1.5, 2.5]),
+        ("a\n\n1.5\n\n2.5\n\n", [1.5, 2.5]),
+        ("a\none\n\ntwo\nthree\n", ["one", "two", "three"]),
+        ('n,a\n1,"Dear all,\nhello"\n2,"Hi\nthere, you"\n', ["Dear all,\nhello", "Hi\nthere, you"]),
+        ('n,a\n1,a 6" nail\n2,say "hi"\n', ['a 6" nail', 'say "hi"']),
         ('a\n1.5\n""\n3.5\n""\n', [1.5, NAN, 3.5, NAN]),
         ('a\n""\nx\n\n', ["", "x"]),
         ("a\na\nb\n", ["a", "b"]),
@@ -111,13 +120,31 @@ def test_a_column_is_read_as_its_own_cells_prove(write, content, expected):
         ('a,b\n"255,128,100",0.5\n', "'255,128,100'.*text=", {"text": "a"}, ["255,128,100"]),
         ("a,b\n101 202,1\n", "'101 202'.*decimal=", {"decimal": "."}, [101202]),
         ("a;b\n2,5;1\n1.250;2\n", "line 3 .*'1.250'.*decimal=", {"decimal": ","}, [2.5, 1250]),
-        ("a\tb\n" + "1.250\t1\n" * 1500 + "2,5\t2\n", "line 1502 .*decimal=", {"decimal": ","}, [1250] * 1500 + [2.5]),
+        (
+            "a\tb\n" + "1.250\t1\n" * 1500 + "2,5\t2\n",
+            "line (2|1502) .*decimal=",
+            {"decimal": ","},
+            [1250] * 1500 + [2.5],
+        ),
         ("a,b\n10001,1\n00501,2\n", r"line 3 .*'00501'.*text=\['a'\]", {"text": "a"}, ["10001", "00501"]),
         ("a,b\n,1\n007,2\n", r"line 3 .*'007'.*numbers=\['a'\]", {"numbers": "a"}, [NAN, 7]),
         ("a,b\n,1\n9007199254740993.0,2\n", "rounded.*text=", {"text": "a"}, ["", "9007199254740993.0"]),
         ("a;b\n9.007.199.254.740.993,0;1\n", "rounded", {"text": "a"}, ["9.007.199.254.740.993,0"]),
         ("a,b\n-1,1\n18446744073709551615,2\n", "rounded", {"text": "a"}, ["-1", "18446744073709551615"]),
         ("a,n\nx,5\ny,4\nTotal,9\n\n", "Line 4 .*keep_total=True", {"keep_total": True}, ["x", "y", "Total"]),
+        ('a,n\nx,"1,000"\nGrand Total,0.2\n', "Line 3 .*keep_total", {"keep_total": True}, ["x", "Grand Total"]),
+        ("k,a,n\n1,x,1.5E+03\n,Total:,1.5E+03\n", "Line 3 .*keep_total", {"keep_total": True}, ["x", "Total:"]),
+        ('a,p\n1.234,"2,25"\n987,"1.234,50"\n', "line 2 .*'1.234'.*decimal=", {"decimal": ","}, [1234, 987]),
+        ('a,p\n1.234,"3,50E-03"\n', "line 2 .*'1.234'.*decimal=", {"decimal": ","}, [1234]),
+        ("a\tp\n1.234\t3,50 €\n", "line 2 .*'1.234'.*decimal=", {"decimal": ","}, [1234]),
+        ("a\tp\n" + "1.234\t3\n" * 1100 + "1\t2,5\n", "line 2 .*decimal=", {"decimal": ","}, [1234] * 1100 + [1]),
+        ("a;p\n1.234;1\n.;2\n", "decimal=", {"decimal": ",", "missing": "."}, [1234, NAN]),
+        ("a\n1.5\n\n3.5\n4\n", "empty line 3 .*keep_empty=True", {"keep_empty": True}, [1.5, NAN, 3.5, 4]),
+        ("a\n\n1\n2\n", "empty line 2 .*keep_empty=False", {"keep_empty": False}, [1, 2]),
+        ('a\tn\n"Hi" she said\t1\n', "Line 2 .*quotes=False", {"quotes": False}, ['"Hi" she said']),
+        ('n,a\n1,"say \\"hi\\" ok"\n', "Line 2 .*quotes=False.*Spark", {"quotes": False}, ['"say \\"hi\\" ok"']),
+        ('a\tb\n"I\tx\nsaw\ty\nit"\tz\n', "Line 2 .*rows.*quotes=False", {"quotes": False}, ['"I', "saw", 'it"']),
+        ('n,a\n1,"x\n2,y"\n', "Line 2 .*rows.*quotes=True", {"quotes": True}, ["x\n2,y"]),
         ("a;n\nx;0,5\ny;1,25\nSumme;1,75\n", "Line 4 .*keep_total", {"keep_total": True}, ["x", "y", "Summe"]),
     ],
     ids=lambda value: f"{value!r:.30}",
@@ -165,7 +192,7 @@ def test_a_number_that_stands_for_missing_matches_in_any_spelling(write, parquet
 @pytest.mark.usefixtures("_any_batches")
 def test_sliding_never_spans_a_dropped_empty_row(write):
     paths = [write("a,b\n\n1,1\n2,2\n,\n3,3\n4,4\n  \n\n5,5\n\n", "1.csv"), write("a\n6\n7\n\n8\n9\n", "2.csv")]
-    source = table(paths, "a")
+    source = table(paths, "a", keep_empty=False)
     assert lists(source) == list(range(1, 10))
     assert lists(source.sliding(2)) == [[1, 2], [3, 4], [6, 7], [8, 9]]
     assert lists(source.sliding(2, across_files=True)) == [[1, 2], [3, 4], [5, 6], [6, 7], [8, 9]]
@@ -189,6 +216,87 @@ def test_empty_rows_can_be_kept_and_double_spacing_makes_no_gaps(write):
     assert_equal(lists(table(write("a,b\n1,1\n,\n\n4,4\n"), "a", keep_empty=True)), [1, NAN, NAN, 4])
     assert_equal(lists(table(write("a\n1\n\n3\n"), "a", keep_empty=True)), [1, NAN, 3])
     assert lists(table(write("a,b\r\r\n1,1\r\r\n2,2\r\r\n"), "a").sliding(2)) == [[1, 2]]
+
+
+@pytest.mark.usefixtures("_any_batches")
+def test_a_double_spaced_file_reads_like_a_single_spaced_one(write):
+    path = write("a,b\r\r\n1,2\r\r\n,\r\r\n3,4\r\r\n4,4\r\r\n")
+    assert_equal(lists(table(path, "a", keep_empty=True)), [1, NAN, 3, 4])
+    assert lists(table(path, "a").sliding(2)) == [[3, 4]]
+    source = table(write("a,b\n\n1,2\n\nbroken\n\n3,4\n\n5,6\n\n"), "a")
+    assert lists(source[[0, 2, 3]]) == [1, 3, 5]
+    with pytest.raises(DataError, match="Line 5 of"):
+        lists(source)
+
+
+@pytest.mark.usefixtures("_any_batches")
+@pytest.mark.parametrize(("end", "start"), [(",\n", ""), ('"",""\r\n\r\n', ""), (",", ""), ("", ",\n")])
+def test_an_empty_row_at_the_edge_of_a_shard_is_a_gap(write, end, start):
+    paths = [write(f"a,b\n1,1\n2,2\n{end}", "1.csv"), write(f"a,b\n{start}4,4\n5,5\n", "2.csv")]
+    assert lists(table(paths, "a").sliding(2, across_files=True)) == [[1, 2], [4, 5]]
+
+
+def test_decimal_commas_in_one_shard_put_the_points_of_the_others_in_doubt(write):
+    commas, points = write("a\tb\n1\t2,5\n", "1.tsv"), write("a\tb\n1.234\t1\n", "2.tsv")
+    for paths in ([commas, points], [points, commas]):
+        with pytest.raises(DataError, match=r"line 2 of .*2\.tsv has '1\.234'.*decimal="):
+            table(paths, "a")
+        assert sorted(lists(table(paths, "a", decimal=","))) == [1, 1234]
+
+
+@pytest.mark.parametrize("values", [[1, 0, 0, 1], [True, False, True]])
+def test_rows_may_equal_a_header_of_numbers_or_truths(tmp_path, values):
+    frame = pd.get_dummies(values, dtype=type(values[0]))
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    assert lists(table(tmp_path / "t.csv", [0, 1], header=True)) == frame.to_numpy().tolist()
+
+
+def test_one_column_of_decimal_commas_is_not_split(write):
+    assert lists(table(write("1,5\n2,75\n3\n"), header=False, decimal=",")) == {"0": [1.5, 2.75, 3]}
+    assert lists(table(write("Wert\n1,5\n2,75\n"), decimal=",")) == {"Wert": [1.5, 2.75]}
+    assert lists(table(write("a,b\n1,5\n2,75\n"), decimal=",")) == {"a": [1, 2], "b": [5, 75]}
+
+
+@pytest.mark.parametrize("first", ["[1, 2]", '{"k": 1}', "<html> hi"])
+def test_a_first_cell_that_looks_like_another_format_is_text(write, first):
+    assert lists(table(write(f"{first}\t0\n{first}\t1\n", "t.tsv"), header=False)) == {"0": [first] * 2, "1": [0, 1]}
+
+
+@pytest.mark.parametrize("above", ["# scope\n", "t,v,w\n"])
+@pytest.mark.parametrize("header", [None, False])
+def test_the_advice_for_lines_above_headerless_data_loses_no_row(write, above, header):
+    path = write(above + "1.5,2\n2.5,3\n3.5,4\n")
+    with pytest.raises(DataError, match=r"header=False.*skip_lines=1|skip_lines=1.*header=False"):
+        table(path, 0, header=header)
+    assert lists(table(path, 0, header=False, skip_lines=1)) == [1.5, 2.5, 3.5]
+
+
+@pytest.mark.parametrize(
+    ("cell", "options", "advice", "false_advice"),
+    [
+        ("(12.00)", {}, "plain number", "missing="),
+        ("10%", {}, "plain number", "missing="),
+        ("1,23,456.50", {"decimal": "."}, "plain number", "decimal="),
+        ("m/s", {}, "row of units, remove the row.*only if that stands for no value", "decimal="),
+    ],
+)
+def test_an_odd_cell_gets_only_advice_that_holds(write, cell, options, advice, false_advice):
+    with pytest.raises(DataError, match=advice) as caught:
+        table(write(f'a,b\n"{cell}",1\n1.5,2\n2.5,3\n'), "a", **options)
+    assert false_advice not in str(caught.value)
+
+
+def test_parquet_is_known_by_its_content_whatever_its_name(tmp_path):
+    FRAME.to_parquet(tmp_path / "t.parquet.gz", compression="gzip")
+    assert lists(table(tmp_path / "t.parquet.gz", "a")) == [1, 2]
+
+
+@pytest.mark.parametrize(("year", "unit"), [(2024, "ns"), (9999, "us"), (1, "us")])
+def test_sparks_times_never_overflow(tmp_path, year, unit):
+    times = pa.array([datetime.datetime(2020, 1, 1), None, datetime.datetime(year, 1, 1)])
+    pq.write_table(pa.table({"a": times}), tmp_path / "t.parquet", flavor="spark", store_schema=False)
+    read = table(tmp_path / "t.parquet", "a").columns[0].read(np.arange(3))
+    assert_equal(read, np.array(["2020", "NaT", f"{year:04}"], f"M8[{unit}]"), strict=True)
 
 
 def test_shards_are_never_mixed_up_or_read_by_each_others_spelling(write):
@@ -306,7 +414,21 @@ def test_a_header_that_begins_like_another_format_is_read(write, name):
     assert lists(table(write(f"{name},b\n1,2\n", "t.txt"))) == {name: [1], "b": [2]}
 
 
-WORDS = ["Oslo", "a, b", "x;y", 'say "hi"', "two\nlines", "t\tab", "p|q", "Köln", "NA", "None", "", "Total", "# no"]
+WORDS = [
+    "Oslo",
+    "a, b",
+    "x;y",
+    'say "hi"',
+    "two\nlines",
+    "t\tab",
+    "p|q",
+    "Köln",
+    "NA",
+    "None",
+    "",
+    "Total Recall",
+    "# no",
+]
 #: Cells of text columns that pass for numbers in one spelling or another.
 LOOKALIKES = ["1,2", "3,75", "1.250", "12,375", "1.2", "007", "101 202", "255,128,100", "4"]
 

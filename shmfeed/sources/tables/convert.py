@@ -1,7 +1,7 @@
 """Writes the chosen columns of a table into a folder of the cache, each field as one contiguous array.
 
-The types of the first batch are assumed to hold. Where a later value widens one, the pass goes on without
-writing, to learn every type, and a second pass writes.
+The types of the first batch are assumed to hold. Where a later value widens one, or a decimal comma puts earlier
+points in doubt, the pass goes on without writing, to learn every type, and a second pass writes.
 """
 
 import csv
@@ -18,14 +18,14 @@ from shmfeed.sources import cache, signatures
 from shmfeed.sources.tables.delimited import Delimited, unpacked
 from shmfeed.sources.tables.layout import MAX_ROW_BYTES
 from shmfeed.sources.tables.parquet import MAGIC, Parquet
-from shmfeed.sources.tables.request import CONTENTS, Contents, Field, Key, Request, keys_of, positions
+from shmfeed.sources.tables.request import CONTENTS, Contents, DoubtError, Field, Key, Request, keys_of, positions
 from shmfeed.sources.tables.values import TEXT, Values
 
 File: TypeAlias = Delimited | Parquet
 
 
 def convert(request: Request, folder: Path, label: str) -> None:
-    csv.field_size_limit(MAX_ROW_BYTES)
+    csv.field_size_limit(8 * MAX_ROW_BYTES)  # More than the whole sample that the layout is found in.
     files = [_open(path, request) for path in request.paths]
     fields: list[Field] = request.fields or list(_shared_names(files))
     size = sum(map(os.path.getsize, request.paths))
@@ -60,32 +60,35 @@ def _shared_names(files: list[File]) -> list[str]:
 
 class Conversion:
     def __init__(self, files: list[File], fields: list[Field], request: Request, folder: Path) -> None:
-        self.files, self.fields, self.folder = files, fields, folder
+        self.files, self.fields, self.folder, self.decimal_commas = files, fields, folder, False
         first, keys = files[0], list(dict.fromkeys(key for field in fields for key in keys_of(field)))
         self.places = [positions(keys, file.names, file.path) for file in files]
         for file, places in zip(files, self.places, strict=True):
             for key, here, there in zip(keys, self.places[0], places, strict=True):
                 if file.names[there] != first.names[here] and first.names[here] in file.names:
                     raise DataError(f"{first.path} and {file.path} order column {key} differently. Give its name.")
-        stacked = [key for field in fields if isinstance(field, list) for key in field]
+        self.stacked = [key for field in fields if isinstance(field, list) for key in field]
         as_text = set(positions(request.text, first.names, first.path))
-        as_numbers = set(positions(request.numbers + stacked, first.names, first.path))
+        as_numbers = set(positions(request.numbers + self.stacked, first.names, first.path))
         self.columns = {
-            key: Values(key, place in as_text, place in as_numbers, request.missing)
+            key: Values(key, place in as_text, place in as_numbers, request)
             for key, place in zip(keys, self.places[0], strict=True)
         }
 
     def write(self, advance: Callable[[int], Any]) -> bool:
-        """One pass over the files. False if it has to be repeated, because a type changed on the way."""
+        """One pass over the files. False if it has to be repeated, because an assumption failed on the way."""
         for stale in self.folder.iterdir():
             stale.unlink()
         assumed, sound = None, True
         for file, places in zip(self.files, self.places, strict=True):
             for batch in file.batches(places, advance):
+                self.decimal_commas |= batch.decimal_commas
+                for spelling in batch.spellings:
+                    spelling.doubts_point |= self.decimal_commas
                 converted = {key: values.convert(batch, at) for at, (key, values) in enumerate(self.columns.items())}
-                types = [values.dtype for values in self.columns.values()]
-                sound = sound and assumed in (None, types) and not any(map(self._unstackable, self.fields))
-                assumed = types
+                known = (self.decimal_commas, [values.dtype for values in self.columns.values()])
+                sound = sound and assumed in (None, known) and not self._unstackable()
+                assumed = known
                 if sound:
                     self._append(converted)
         if assumed is None:
@@ -94,33 +97,26 @@ class Conversion:
         return sound
 
     def dtype(self, field: Field) -> np.dtype[Any]:
-        return np.result_type(*(values.dtype for values in self._members(field)))
+        return np.result_type(*(self.columns[key].dtype for key in keys_of(field)))
 
-    def _members(self, field: Field) -> list[Values]:
-        return [self.columns[key] for key in keys_of(field)]
-
-    def _unstackable(self, field: Field) -> Values | None:
-        members = self._members(field) if isinstance(field, list) else []
+    def _unstackable(self) -> Values | None:
+        members = (self.columns[key] for key in self.stacked)
         return next((one for one in members if one.row_shape or np.dtype(one.dtype).kind not in "biuf"), None)
 
     def _check(self) -> None:
-        for values in self.columns.values():
-            values.check()
-        for field in self.fields:
-            if odd := self._unstackable(field):
-                example = f" ({odd.word.where()} has {odd.word.value!r:.60})" if odd.word else ""
-                raise UsageError(
-                    f"A list of columns makes one matrix of numbers, but {odd.key!r} of {self.files[0].path} "
-                    f"does not hold one number a row{example}. Take it separately, in a tuple or dict."
-                )
-            for values in self._members(field) if self.dtype(field).kind == "f" else ():
-                if values.large:
-                    alone = "Take it out of the list" if np.dtype(values.dtype).kind != "f" else None
-                    raise DataError(
-                        f"Column {values.key!r} has {values.large.value!s:.60} at {values.large.where()}, "
-                        "which would be rounded: it is past 64 bits, or among fractions or missing values. "
-                        f"{alone or f'Pass text=[{values.key!r}]'} to keep it exact."
-                    )
+        odd = self._unstackable()
+        floats = {key for field in self.fields if not odd and self.dtype(field).kind == "f" for key in keys_of(field)}
+        doubts = {key: doubt for key, values in self.columns.items() if (doubt := values.doubt(key in floats))}
+        for key, (seen, remedy) in doubts.items():
+            error = DoubtError(f"The column {key!r} looks like numbers, but {seen.where()} has {seen.cell!r}. {remedy}")
+            error.doubts = {key: f"it has {seen.cell!r}. {remedy}" for key, (seen, remedy) in doubts.items()}
+            raise error
+        if odd:
+            example = f" ({odd.word.where()} has {odd.word.cell!r})" if odd.word else ""
+            raise UsageError(
+                f"A list of columns makes one matrix of numbers, but {odd.key!r} of {self.files[0].path} "
+                f"does not hold one number a row{example}. Take it separately, in a tuple or dict."
+            )
 
     def _append(self, converted: dict[Key, Any]) -> None:
         """Each file is opened anew, since a table may have more columns than a process has descriptors."""

@@ -21,22 +21,22 @@ BATCH_ROWS = 16384
 
 class Parquet:
     def __init__(self, path: str) -> None:
-        self.path, self.row, self.shard = path, 0, Shard(0, [], [])
+        self.path, self.shard = path, Shard(0, [], [])
         with self._open() as file:
             self.names: list[str] = file.schema_arrow.names
         # pandas saves a frame's index under such names.
         self.listed = [name for name in self.names if not name.startswith("__index_level_")]
 
     @contextmanager
-    def _open(self) -> Iterator[Any]:
+    def _open(self, **options: str) -> Iterator[Any]:
         try:
             with open(self.path, "rb") as raw:
                 yield pyarrow.parquet.ParquetFile(
-                    raw, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
+                    raw, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True, **options
                 )
         except (OSError, pa.ArrowException, UnicodeError) as error:
             raise DataError(
-                f"Cannot read the Parquet file {self.path}, near row {self.row}: "
+                f"Cannot read the Parquet file {self.path}, near row {self.shard.rows}: "
                 f"{str(error).strip():.300} It is truncated or damaged: copy or write it again."
             ) from None
 
@@ -44,8 +44,8 @@ class Parquet:
         names = [self.names[place] for place in places]
         # Arrow chooses columns by name, so this refuses one that two columns share.
         positions(names, self.names, self.path)
-        self.row = 0
-        with self._open() as file:
+        self.shard.rows = 0
+        with self._open(coerce_int96_timestamp_unit="ns" if self._fits_nanoseconds(names) else "us") as file:
             for index in range(file.num_row_groups):
                 group = file.metadata.row_group(index)
                 chunks = [group.column(place) for place in range(group.num_columns)]
@@ -54,10 +54,17 @@ class Parquet:
                 count = min(max(BATCH_BYTES * group.num_rows // max(decoded, 1), 1), BATCH_ROWS)
                 for batch in file.iter_batches(count, [index], list(dict.fromkeys(names)), use_threads=False):
                     batch.validate(full=True)
-                    yield Batch([batch[name] for name in names], np.arange(len(batch)) + self.row, None, self.where)
-                    self.row += batch.num_rows
+                    yield Batch([batch[name] for name in names], np.arange(len(batch)) + self.shard.rows, self.where)
+                    self.shard.rows += batch.num_rows
                     advance(stored * batch.num_rows // group.num_rows)
-        self.shard.rows = self.row
+
+    def _fits_nanoseconds(self, names: list[str]) -> bool:
+        """Spark's INT96 times have no unit. In Arrow's default, one such as the year 9999 silently overflows."""
+        with self._open(coerce_int96_timestamp_unit="us") as file:
+            old = [column.path for column in file.schema if column.physical_type == "INT96" and column.path in names]
+            batches = file.iter_batches(columns=old, use_threads=False) if old else ()
+            ticks = (np.asarray(times.view(pa.int64()).drop_null()) for batch in batches for times in batch.columns)
+            return all((np.abs(micros) < 2**63 // 1000).all() for micros in ticks)
 
     def where(self, record: int) -> str:
         return f"row {record} of {self.path}"

@@ -2,7 +2,6 @@
 
 import math
 import os
-from itertools import accumulate
 from pathlib import Path
 
 import msgspec
@@ -59,17 +58,15 @@ def open_columns(folder: Path, listing: Listing) -> tuple[list[Field], list[Colu
     for index, field in enumerate(contents.fields):
         file, dtype = StoredFile.at(str(folder / str(index))), np.dtype(contents.dtypes[index])
         heap = StoredFile.at(f"{file.path}.text") if dtype.hasobject else None
-        shape, shards = contents.row_shapes[index], []
-        firsts = accumulate((shard.rows for shard in contents.shards), initial=0)
-        for path, shard, first, gaps in zip(listing.paths, contents.shards, firsts, all_gaps, strict=False):
+        shape, shards, first = contents.row_shapes[index], [], 0
+        for path, shard, gaps in zip(listing.paths, contents.shards, all_gaps, strict=True):
             label = f"{path}[{field!r:.60}]"
-            offset = first * math.prod(shape) * dtype.itemsize
-            array = (
-                Text(file, heap, label, first, shard.rows)
-                if heap
-                else Contiguous(file, label, offset, (shard.rows, *shape), dtype)
-            )
+            if heap:
+                array: Array = Text(file, heap, label, first, shard.rows)
+            else:
+                array = Contiguous(file, label, first * math.prod(shape) * dtype.itemsize, (shard.rows, *shape), dtype)
             shards.append(WithMalformed(array, shard.malformed) if shard.malformed else array)
             shards[-1].path, shards[-1].gaps = path, gaps
+            first += shard.rows
         columns.append(Column.of(shards, ambiguous=listing.ambiguous))
     return contents.fields, columns

@@ -20,15 +20,23 @@ class Request:
     paths: list[str]
     #: None means every column.
     fields: list[Field] | None
-    header: bool | int | None
+    header: bool | None
     sep: str | None
     decimal: str | None
     text: list[Key]
     missing: list[str]
     encoding: str
     numbers: list[Key]
-    keep_empty: bool
+    skip_lines: int
+    quote: str | None
+    trusts_quotes: bool
+    keep_empty: bool | None
     keep_total: bool
+
+
+class DoubtError(DataError):
+    #: For each column that could be read as text instead, its doubtful value and the remedy.
+    doubts: dict[Key, str]
 
 
 @dataclass
@@ -57,22 +65,19 @@ def keys_of(field: Field) -> list[Key]:
 
 def positions(keys: Sequence[Key], names: list[str], path: str) -> list[int]:
     """Where each of `keys` is among a file's columns."""
-    places: dict[str, list[int]] = {}
+    places: dict[Key, list[int]] = {place: [place % len(names)] for place in range(-len(names), len(names))}
     for place, name in enumerate(names):
         places.setdefault(name, []).append(place)
-    found = []
     for key in keys:
-        matches = places.get(key, []) if isinstance(key, str) else [*range(len(names))[key:][:1]]
-        if not matches or (isinstance(key, int) and key < -len(names)):
+        if key not in places:
             close = difflib.get_close_matches(str(key), names, 1)
             raise UsageError(
                 f"{path} has no column {key!r}. It has {len(names)}: {', '.join(map(repr, names[:40])):.900}."
                 + (f" Did you mean {close[0]!r}?" if close and isinstance(key, str) else "")
             )
-        if len(matches) > 1:
+        if len(places[key]) > 1:
             raise DataError(
-                f"{path} has {len(matches)} columns named {key!r}. Choose columns by position: "
-                f"these are {', '.join(map(str, matches[:10]))}."
+                f"{path} has {len(places[key])} columns named {key!r}. Choose columns by position: "
+                f"these are {', '.join(map(str, places[key][:10]))}."
             )
-        found.append(matches[0])
-    return found
+    return [places[key][0] for key in keys]

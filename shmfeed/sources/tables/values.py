@@ -1,7 +1,7 @@
 """Gives a column its type from all of its values, batch by batch, and refuses what would be a guess."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from functools import partial
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from shmfeed.errors import DataError
 from shmfeed.sources.array import AnyArray, Indices
-from shmfeed.sources.tables.request import Key
+from shmfeed.sources.tables.request import Key, Request
 from shmfeed.sources.tables.spelling import MISSING, NOT_NUMERIC, NUMERIC, Spelling, characters, matches
 
 TEXT = np.dtype(object)
@@ -27,13 +27,15 @@ class Batch(NamedTuple):
     columns: list[Any]
     #: Each row's number in its file.
     records: Indices
-    #: One for each column, or None where the values are typed already.
-    spellings: list[Spelling] | None
     where: Callable[[int], str]
+    #: One for each column, or none where the values are typed already.
+    spellings: Sequence[Spelling] = ()
+    #: Whether any cell of these rows, in a chosen column or not, has a decimal comma.
+    decimal_commas: bool = False
 
 
 class Sighting(NamedTuple):
-    value: Any
+    cell: str
     #: Finding a line means reading the file again, so it waits until there is an error to report.
     where: Callable[[], str]
 
@@ -41,10 +43,10 @@ class Sighting(NamedTuple):
 class Values:
     """One column. `dtype` only ever widens, and is right once every batch has been through `convert`."""
 
-    def __init__(self, key: Key, as_text: bool, as_numbers: bool, missing: list[str]) -> None:
-        self.key, self.as_text, self.as_numbers, self.missing = key, as_text, as_numbers, missing
+    def __init__(self, key: Key, as_text: bool, as_numbers: bool, request: Request) -> None:
+        self.key, self.as_text, self.as_numbers, self.request = key, as_text, as_numbers, request
         #: Those of `missing` that are numbers, and so match however they are spelled.
-        self.markers = [(int if s.lstrip("-").isdigit() else float)(s) for s in missing if re.match(_PLAIN, s)]
+        self.markers = [(int if s.lstrip("-").isdigit() else float)(s) for s in request.missing if re.match(_PLAIN, s)]
         self.dtype: np.dtype[Any] | None = TEXT if as_text else None
         self.row_shape: tuple[int, ...] | None = None
         #: The values that are numbers or look like them, and those that are neither that nor missing.
@@ -62,48 +64,49 @@ class Values:
         column, spelling = batch.columns[index], batch.spellings[index] if batch.spellings else None
 
         def sight(place: int) -> Sighting:
-            return Sighting(column[place].as_py(), partial(batch.where, int(batch.records[place])))
+            return Sighting(f"{column[place].as_py()!s:.60}", partial(batch.where, int(batch.records[place])))
 
         exact, typed = self._parse(column, spelling, sight) if spelling else (None, self._from_parquet(column, sight))
+        self.numbers += 0 if typed is None else len(typed) - typed.null_count
         if typed is None or self.dtype == TEXT:
             self.dtype, self.row_shape = TEXT, ()
-            text = column.cast(pa.large_string()).fill_null("")
-            return pc.ascii_ltrim(text, " ") if spelling and spelling.spaced else text
+            return column.cast(pa.large_string()).fill_null("")
         values = self._to_numpy(typed, exact, sight)
         if spelling and not (self.as_numbers or self.padded):
             # Clocks and calendars pad to two digits. Longer padding is as likely a code, such as a postal one.
             suspect = np.asarray(pc.starts_with(exact, "0").fill_null(False)) & (values >= 1)
-            if suspect.any() and (place := pc.index(matches(exact, "^0[0-9]."), True).as_py()) >= 0:
+            if suspect.any() and (place := pc.index(matches(exact, "^0[0-9]{2,}$"), True).as_py()) >= 0:
                 self.padded = sight(place)
         self._widen(values, sight)
         return values
 
-    def check(self) -> None:
-        """Numbers with a few words among them are a damaged column of numbers as likely as they are text."""
-        as_text = f"text=[{self.key!r}] to keep the column as text"
-        if self.word and self.numbers and self.numbers >= self.words and not self.as_text:
-            value = self.word.value
-            remedy = f"Mend it, or pass missing=[{value!r:.60}] if that means no value"
-            if re.fullmatch("[-+\u2212]?[0-9]*[., ][0-9., ]+([eE][-+]?[0-9]+)?", value.strip()):
-                remedy = 'That can be read in two ways. Pass decimal="." or decimal="," to name the mark of decimals'
-            raise DataError(
-                f"The column {self.key!r} looks like numbers, but {self.word.where()} has {value!r:.60}. "
-                f"{remedy}, or {as_text}."
-            )
+    def doubt(self, as_float: bool) -> tuple[Sighting, str] | None:
+        """A value that can be read in two ways, and the remedy."""
+        as_text = f"text=[{self.key!r}] to keep the column as text."
+        if self.large and as_float:
+            reason = "It would be rounded: it is past 64 bits, or among fractions or missing values."
+            return self.large, f"{reason} Take it out of any list of columns, or pass {as_text}"
         if self.padded and self.dtype != TEXT:
-            raise DataError(
-                f"The column {self.key!r} could hold numbers or codes: {self.padded.where()} has "
-                f"{self.padded.value!r:.60}. Pass numbers=[{self.key!r}] to drop the leading zeros, or {as_text}."
-            )
+            return self.padded, f"It may be a code. Pass numbers=[{self.key!r}] to drop leading zeros, or {as_text}"
+        # Numbers with a few words among them are a damaged column of numbers as likely as they are text.
+        if not self.word or self.as_text or self.numbers < max(self.words, 1):
+            return None
+        value = self.word.cell.strip()
+        if not self.request.decimal and re.fullmatch("[-+\u2212]?[0-9]*[., ][0-9., ]*[0-9]([eE][-+]?[0-9]+)?", value):
+            return self.word, f'Pass decimal="." or decimal="," to name the mark of decimals, or {as_text}'
+        if re.search("[0-9]", value):
+            return self.word, f"Write it as a plain number, or pass {as_text}"
+        return self.word, (
+            "If its row is no sample, as with a row of units, remove the row. "
+            f"Pass missing=[{value!r}] only if that stands for no value, or {as_text}"
+        )
 
     def _parse(self, column: Any, spelling: Spelling, sight: Callable[[int], Sighting]) -> tuple[Any, Any]:
         """The cells in plain spelling, and their numbers or None. The usual case is tried first, as it is cheap."""
-        if self.as_text:
-            return column, None
-        if self.dtype != TEXT and spelling.is_plain(column) and (typed := self._cast(column)) is not None:
-            return column, typed
+        if self.dtype != TEXT and (typed := self._cast(respelled := spelling.respell(column))) is not None:
+            return respelled, typed
         cleaned = pc.utf8_trim_whitespace(column)
-        cleaned = pc.if_else(pc.is_in(cleaned, pa.array([*MISSING, *self.missing])), None, cleaned)
+        cleaned = pc.if_else(pc.is_in(cleaned, pa.array([*MISSING, *self.request.missing])), None, cleaned)
         if self.dtype != TEXT:
             respelled = spelling.respell(cleaned)
             if (typed := self._cast(respelled)) is not None:
@@ -148,14 +151,11 @@ class Values:
                 "Name the other columns in columns=."
             )
         self.zoned.add(getattr(kind, "tz", None) is not None)
-        if self.dtype == TEXT:
-            self.numbers += len(column) - column.null_count
         return column
 
     def _to_numpy(self, typed: Any, written: Any, sight: Callable[[int], Sighting]) -> AnyArray:
         shape = (len(typed), *(self.row_shape or ())) if hasattr(typed, "value_lengths") else (len(typed),)
         typed = typed.flatten() if len(shape) > 1 else typed
-        self.numbers += len(typed) - typed.null_count
         exact = None if written is None and pa.types.is_floating(typed.type) else written or typed
         if pa.types.is_decimal(typed.type) and not typed.type.scale:
             with suppress(pa.ArrowInvalid):
