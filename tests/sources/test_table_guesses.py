@@ -277,6 +277,7 @@ def test_the_advice_for_lines_above_headerless_data_loses_no_row(write, above, h
         ("(12.00)", {}, "plain number", "missing="),
         ("10%", {}, "plain number", "missing="),
         ("1,23,456.50", {"decimal": "."}, "plain number", "decimal="),
+        ("#DIV/0!", {}, r"missing=\['#DIV/0!'\]", "decimal="),
         ("m/s", {}, "row of units, remove the row.*only if that stands for no value", "decimal="),
     ],
 )

@@ -94,10 +94,10 @@ class Values:
         value = self.word.cell.strip()
         if not self.request.decimal and re.fullmatch("[-+\u2212]?[0-9]*[., ][0-9., ]*[0-9]([eE][-+]?[0-9]+)?", value):
             return self.word, f'Pass decimal="." or decimal="," to name the mark of decimals, or {as_text}'
-        if re.search("[0-9]", value):
+        if re.match(NUMERIC, value):
             return self.word, f"Write it as a plain number, or pass {as_text}"
         return self.word, (
-            "If its row is no sample, as with a row of units, remove the row. "
+            "Mend it, or if its row is no sample, as with a row of units, remove the row. "
             f"Pass missing=[{value!r}] only if that stands for no value, or {as_text}"
         )
 
