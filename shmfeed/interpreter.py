@@ -1,13 +1,12 @@
 """The command for a fresh interpreter that finds modules wherever this process does."""
 
-import json
 import os
 import sys
 
 # PYTHONPATH cannot carry a folder with a colon in its name, so the whole list travels in a variable of our own.
-_PATH = "SHMFEED_PYTHON_PATH"
+_PATH, _SEPARATOR = "SHMFEED_PYTHON_PATH", "\x1f"
 _RUN = (
-    f"import json, os, runpy, sys; sys.path[:] = json.loads(os.environ[{_PATH!r}]); "
+    f"import os, runpy, sys; sys.path[:] = os.environ[{_PATH!r}].split({_SEPARATOR!r}); "
     "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
 )
 
@@ -21,4 +20,4 @@ def environment() -> dict[str, str]:
     folders = [os.path.abspath(folder) for folder in sys.path if isinstance(folder, str)]
     # For `sitecustomize`, and for interpreters that the user's code starts.
     plain = os.pathsep.join(folder for folder in folders if os.pathsep not in folder)
-    return {**os.environ, _PATH: json.dumps(folders), "PYTHONPATH": plain}
+    return {**os.environ, _PATH: _SEPARATOR.join(folders), "PYTHONPATH": plain}

@@ -189,7 +189,8 @@ def test_a_dead_server_is_an_error_and_takes_its_processes_with_it():
 TRAINER = """
     import os, sys, time, numpy as np, shmfeed
     print(flush=True)
-    slow = lambda x: time.sleep(float(sys.argv[1])) or x
+    seconds = float(sys.argv[1])
+    slow = lambda x: time.sleep(seconds) or x
     feed = shmfeed.start(shmfeed.Pipeline(np.arange(10**6), 4, shuffle=True, map_batch=slow), workers=2)
     if "fork" in sys.argv and not os.fork():
         sys.stdin.read()

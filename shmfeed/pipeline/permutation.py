@@ -12,8 +12,8 @@ from shmfeed.sources.array import AnyArray, Indices
 # Up to here a table is small, and is uniform even for a handful of rows, which a Feistel network is not.
 TABLE_BITS = 12
 ROUNDS = 6
-# Computing this many positions costs little more than computing one.
-LOOK_AHEAD = 4096
+# Computing this many positions costs little more than computing one. Their temporaries stay in a worker's heap.
+LOOK_AHEAD = 1024
 
 
 def _noise(key: int, count: int) -> AnyArray:

@@ -69,26 +69,31 @@ def time_limit(seconds: float) -> Iterator[None]:
         faulthandler.cancel_dump_traceback_later()
 
 
-def _unshare_offsets() -> None:
-    """Give this process its own position in each file that is open for reading, or workers would move each other's."""
-    for descriptor, mode in _descriptors().items():
+def files_being_read() -> list[tuple[int, int]]:
+    """The descriptor and flags of each file that is open for reading alone."""
+    files = (descriptor for descriptor, mode in _descriptors().items() if descriptor > 2 and stat.S_ISREG(mode))
+    opened = [(descriptor, fcntl.fcntl(descriptor, fcntl.F_GETFL)) for descriptor in files]
+    return [(descriptor, flags) for descriptor, flags in opened if flags & os.O_ACCMODE == os.O_RDONLY]
+
+
+def _unshare_offsets(files: list[tuple[int, int]]) -> None:
+    """Give this process its own position in each, or workers would move each other's."""
+    for descriptor, flags in files:
         with suppress(OSError):
-            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
-            if descriptor > 2 and stat.S_ISREG(mode) and flags & os.O_ACCMODE == os.O_RDONLY:
-                own = os.open(f"/proc/self/fd/{descriptor}", flags)
-                os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-                os.dup2(own, descriptor, inheritable=False)
-                os.close(own)
+            own = os.open(f"/proc/self/fd/{descriptor}", flags)
+            os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+            os.dup2(own, descriptor, inheritable=False)
+            os.close(own)
 
 
-def fork(function: Callable[[], object]) -> int:
-    """Run a function in a child, which never returns into its parent's code."""
+def fork(function: Callable[[], object], files: list[tuple[int, int]]) -> int:
+    """Run a function in a child, which never returns into its parent's code. `files` are `files_being_read()`."""
     sys.stdout.flush()
     if pid := os.fork():
         return pid
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        _unshare_offsets()
+        _unshare_offsets(files)
         function()
     except (EOFError, ConnectionError):
         pass  # The server has let go of this process.
@@ -108,7 +113,7 @@ def reap() -> Iterator[tuple[int, int]]:
 def in_child(function: Callable[[], T], kind: type[T], timeout: float) -> T | None:
     """The function's result from a throwaway child, or None if that crashed or hung."""
     reader, writer = os.pipe()
-    pid = fork(lambda: os.write(writer, msgspec.msgpack.encode(function())))
+    pid = fork(lambda: os.write(writer, msgspec.msgpack.encode(function())), files_being_read())
     os.close(writer)
     try:
         data = os.read(reader, 1 << 16) if select.select([reader], [], [], timeout)[0] else b""

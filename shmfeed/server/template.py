@@ -110,6 +110,8 @@ def _serve(held: Loaded | Shelved, channel: Channel[Any], version: int, ready: b
         os.close(arena)
         return _take_over(held.advanced(version, order.version), new, order.version, None)
 
+    # Listed once, since every page that is written to around a fork becomes that worker's own.
+    files = forking.files_being_read()
     # A collection in a worker would otherwise write to every object that it inherits.
     gc.freeze()
     gc.enable()
@@ -119,7 +121,7 @@ def _serve(held: Loaded | Shelved, channel: Channel[Any], version: int, ready: b
     while True:
         for order in channel.receive(descriptors=True):
             own, arena = channel.descriptors.pop(0), channel.descriptors.pop(0)
-            forking.fork(partial(become, order, own, arena))
+            forking.fork(partial(become, order, own, arena), files)
             os.close(own)
             os.close(arena)
 
