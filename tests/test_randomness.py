@@ -1,8 +1,10 @@
 """Every generator that user code draws from differs between samples, is the same in every run, and keeps its twin."""
 
 import copy
+import ctypes
 import os
 import random
+import time
 
 import numpy as np
 import pytest
@@ -113,8 +115,12 @@ def test_opencvs_generator_is_seeded():
     assert_fresh_and_repeatable(lambda _: cv2.randn(np.zeros(4, np.float32), 0, 1))
 
 
-def test_the_c_librarys_generator_is_seeded():
-    assert_fresh_and_repeatable(lambda _: __import__("ctypes").CDLL(None).rand())
+def test_workers_do_not_repeat_each_others_draws_from_the_c_library():
+    def draw(_):
+        time.sleep(0.002)
+        return ctypes.CDLL(None).rand()
+
+    assert len(set(joined(batches_of(np.arange(200), 5, map_sample=draw, workers=3)))) == 200
 
 
 def test_generators_that_an_installed_package_keeps_to_itself_are_seeded(tmp_path, monkeypatch):

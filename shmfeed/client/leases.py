@@ -72,7 +72,8 @@ class Leases:
         self._bytes += parcel.size
 
         def lend(run: Run, field: Field) -> list[AnyArray]:
-            if field.nbytes <= COPIED_SLAB and field.nbytes * MINOR_FIELD <= run.largest_field:
+            size = field.nbytes
+            if size <= COPIED_SLAB and size * MINOR_FIELD <= run.largest_field:
                 return _copied_slabs(region, run, field)
             slabs = layout.slabs(memory, field, run.count, LEASED_SLAB)
             lease.slabs += map(weakref.ref, slabs)

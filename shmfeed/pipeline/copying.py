@@ -14,10 +14,11 @@ from shmfeed.pipeline.held_generators import is_users_class
 # An attribute past these sizes is taken for data that all samples refer to, which is not copied for each.
 MAX_ATTRIBUTE_BYTES = 32 << 20
 MAX_ATTRIBUTE_ITEMS = 10_000
+_ARRAYS = (np.ndarray, np.void)
 
 
 def private(value: Any, *, in_object: bool = False) -> Any:
-    if isinstance(value, np.ndarray | np.void):
+    if isinstance(value, _ARRAYS):
         return copy.deepcopy(value) if value.dtype.hasobject else value.copy()
     if isinstance(value, str | int | float):
         return value

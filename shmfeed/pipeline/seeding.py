@@ -13,9 +13,9 @@ from shmfeed.pipeline.held_generators import HeldGenerator, find_generators
 
 _key: int | None = None
 _rng: np.random.Generator | None = None
-_seed_c_library = ctypes.PyDLL(None).srand
-# The process in which TensorFlow's seed was last replaced.
-_tensorflow_pid = 0
+# The generators that are seeded only once in a process, and have been.
+_seeded_once: set[str] = set()
+os.register_at_fork(after_in_child=_seeded_once.clear)
 
 
 def rng() -> np.random.Generator:
@@ -59,8 +59,8 @@ class Seeder:
 
     def seed(self, key: int) -> None:
         _seed_globals(key)
-        for held, number in zip(self._held, self._numbers, strict=True):
-            held.seed(xxh3_64_intdigest(key.to_bytes(8), number))
+        for place, held in enumerate(self._held):
+            held.seed(xxh3_64_intdigest(key.to_bytes(8), self._numbers[place]))
 
 
 def _first_places(values: list[Hashable]) -> list[int]:
@@ -74,7 +74,6 @@ def _seed_globals(key: int) -> None:
     _key, _rng = key, None
     random.seed(key)
     np.random.seed(key & 0xFFFFFFFF)
-    _seed_c_library(key >> 16 & 0x7FFFFFFF)
     if (torch := sys.modules.get("torch")) is not None:
         # It keeps the low 32 bits, and the same ones would give the same stream as np.random.
         torch.default_generator.manual_seed(key >> 32)
@@ -83,17 +82,13 @@ def _seed_globals(key: int) -> None:
     if (keras_state := sys.modules.get("keras.src.backend.common.global_state")) is not None:
         # Keras makes another when it is next needed, from `random`.
         keras_state.set_global_attribute("global_seed_generator", None)
-    if "tensorflow" in sys.modules:
-        _part_from_other_tensorflows(key)
-
-
-def _part_from_other_tensorflows(key: int) -> None:
-    """Under a global seed, which a module may set as it is imported, every worker would draw the same numbers.
-
-    It is replaced only once. Each time rewinds every tf.function, which would then draw the same in each call.
-    """
-    global _tensorflow_pid
-    if _tensorflow_pid != os.getpid():
-        _tensorflow_pid = os.getpid()
+    # Every worker would otherwise draw the same numbers from these two.
+    if "libc" not in _seeded_once:
+        # Doing it for each call would add a tenth to the cost of a cheap sample.
+        _seeded_once.add("libc")
+        ctypes.CDLL(None).srand(key >> 33)
+    if "tensorflow" in sys.modules and "tensorflow" not in _seeded_once:
+        # Doing it for each call would rewind every tf.function, which would then always draw the same.
+        _seeded_once.add("tensorflow")
         if sys.modules["tensorflow.python.eager.context"].global_seed() is not None:
             sys.modules["tensorflow"].random.set_seed(key >> 33)

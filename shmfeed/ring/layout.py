@@ -7,6 +7,7 @@ its fields is one strided array, and a reader takes thousands of small batches a
 import ast
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from ctypes import addressof, c_char
 from functools import cached_property, lru_cache
 from importlib import import_module
 from itertools import chain, repeat
@@ -81,16 +82,23 @@ def _strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
 
 
-def _view(buffer: Any, field: Field, count: int, first: int = 0) -> AnyArray:
+def _view(buffer: Any, field: Field, count: int) -> AnyArray:
     dtype = _dtype(field.dtype)
     strides = (field.step, *_strides(field.shape, dtype.itemsize))
-    return np.ndarray((count, *field.shape), dtype, buffer, field.offset + first * field.step, strides)
+    return np.ndarray((count, *field.shape), dtype, buffer, field.offset, strides)
 
 
 def slabs(region: Any, field: Field, count: int, size: int) -> list[AnyArray]:
     """Views of a field, each of one batch, or of as many as lie within `size` bytes."""
     each = max(size // max(field.step, 1), 1)
-    return [_view(region, field, min(each, count - first), first) for first in range(0, count, each)]
+    whole = _view(region, field, count)
+    if count <= each:
+        return [whole]
+    dtype, strides = whole.dtype, whole.strides
+    return [
+        np.ndarray((min(each, count - first), *field.shape), dtype, region, field.offset + first * field.step, strides)
+        for first in range(0, count, each)
+    ]
 
 
 def copied_slabs(region: Any, field: Field, count: int, size: int) -> list[AnyArray]:
@@ -101,7 +109,11 @@ def copied_slabs(region: Any, field: Field, count: int, size: int) -> list[AnyAr
         values = stored[first : first + each]
         memory = np.empty(len(values) * step + ALIGNMENT, np.uint8)
         copy = np.ndarray(
-            values.shape, values.dtype, memory, -memory.ctypes.data % ALIGNMENT, (step, *values.strides[1:])
+            values.shape,
+            values.dtype,
+            memory,
+            -addressof(c_char.from_buffer(memory.data)) % ALIGNMENT,
+            (step, *values.strides[1:]),
         )
         copy[...] = values
         copies.append(copy)
