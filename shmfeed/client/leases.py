@@ -104,7 +104,10 @@ class Leases:
         """The regions that have come free since the last call."""
         regions = []
         while self._dead:
-            regions.append(self._dead.popleft())
+            try:
+                regions.append(self._dead.popleft())
+            except IndexError:
+                break  # After `close`, another thread may have taken it.
             if lease := self._out.pop(regions[-1], None):
                 self._bytes -= lease.parcel.size
         return regions
@@ -120,17 +123,16 @@ class Leases:
         A view, or a forked child, keeps the whole arena in existence. A private one, whose server is gone by now,
         is emptied around the views.
         """
-        reporting = threading.RLock()
 
+        # It takes no lock of its own, since a view may die inside any other.
         def report(dead: Parcel | None = None) -> None:
-            with reporting:
-                release(self.collect())
-                if not self._out and self._after_close:
-                    self._after_close = None
-                    _active.discard(self)
-                    finish()
-                elif dead and not self._shared:
-                    arena.free(self._arena, dead.offset, dead.offset + dead.size)
+            release(self.collect())
+            if not self._out:
+                self._after_close = None
+                _active.discard(self)
+                finish()
+            elif dead and not self._shared:
+                arena.free(self._arena, dead.offset, dead.offset + dead.size)
 
         self._copies.clear()
         self._after_close = report
