@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from shmfeed import casting
 from shmfeed.errors import DataError
 from shmfeed.sources.array import AnyArray
 from shmfeed.sources.formats.container import Variable
@@ -86,9 +87,7 @@ class Unpacking:
             )
 
     def _refuse_rounded(self, raw: AnyArray, values: AnyArray) -> None:
-        large = np.abs(values) >= 2**53
-        # Python compares an integer with a float exactly.
-        if raw[large].tolist() != values[large].tolist():
+        if casting.first_altered(raw[~np.isnan(values)], values.dtype) is not None:
             raise DataError(
                 f"{self.label} marks values as missing, so it is read as float64, which would round its large "
                 "integers. Write it without _FillValue, missing_value and a valid range, or use shmfeed.files."
