@@ -8,9 +8,9 @@ import h5py
 import numpy as np
 
 import shmfeed
-from shmfeed.sources import cache
-from shmfeed.sources.formats.detect import opened
-from shmfeed.sources.formats.library import ThroughH5py
+from shmfeed.formats.detect import opened
+from shmfeed.formats.library import ThroughH5py
+from shmfeed.storage import cache
 
 
 def array_of(path, key=None, axis=None):

@@ -4,8 +4,7 @@ import os
 
 import pytest
 
-from shmfeed import mounts
-from shmfeed.server import cgroups
+from shmfeed.linux import cgroups, mounts
 
 GIB = 1 << 30
 UNLIMITED = 9223372036854771712

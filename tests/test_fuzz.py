@@ -12,7 +12,7 @@ from support import joined, numbered
 
 import shmfeed
 from shmfeed import protocol
-from shmfeed.ring import layout
+from shmfeed.arena import layout
 
 seeded = settings(
     derandomize=True, deadline=None, database=None, max_examples=600, suppress_health_check=list(HealthCheck)

@@ -21,7 +21,7 @@ def command(
     from humanfriendly import format_size
     from humanfriendly.text import pluralize
 
-    from shmfeed.sources import cache
+    from shmfeed.storage import cache
 
     def total(entries: list[cache.Entry]) -> str:
         return f"{pluralize(len(entries), 'entry', 'entries')}, {format_size(sum(entry.size for entry in entries))}"

@@ -10,19 +10,19 @@ import numpy as np
 from humanfriendly import format_size
 
 from shmfeed.errors import DataError, ShmfeedError, UsageError, printable
+from shmfeed.formats.array import Array
+from shmfeed.formats.container import Container, Variable, reading
+from shmfeed.formats.detect import UnknownFormatError, opened
+from shmfeed.formats.library import ThroughH5py
+from shmfeed.formats.npy import Npz
+from shmfeed.formats.tables.request import DoubtError, Key
 from shmfeed.pipeline import reading as planner
 from shmfeed.pipeline.pipeline import Pipeline
-from shmfeed.sources.array import Array
 from shmfeed.sources.arrays import find, infer_axes, reader
 from shmfeed.sources.column import Column
-from shmfeed.sources.formats.container import Container, Variable, reading
-from shmfeed.sources.formats.detect import UnknownFormatError, opened
-from shmfeed.sources.formats.library import ThroughH5py
-from shmfeed.sources.formats.npy import Npz
-from shmfeed.sources.paths import Paths, expand
 from shmfeed.sources.rows import Rows
 from shmfeed.sources.table import table
-from shmfeed.sources.tables.request import DoubtError, Key
+from shmfeed.storage.paths import Paths, expand
 
 # The suggested source names no more arrays than this.
 MAX_SUGGESTED = 8
@@ -39,7 +39,7 @@ class Survey(NamedTuple):
 
 
 def survey(path: str, axis: int | None, options: dict[str, Any]) -> Survey:
-    from shmfeed.sources.image_decoding import EXTENSIONS
+    from shmfeed.formats.images.decoding import EXTENSIONS
 
     first, *others = expand(path).paths
     if os.path.isdir(first) or first.lower().endswith(EXTENSIONS):

@@ -111,9 +111,9 @@ class Target:
     def _rows(self) -> Any:
         import shmfeed
         from shmfeed.cli.survey import holds_arrays, read_table
-        from shmfeed.sources.formats.detect import UnknownFormatError, opened
-        from shmfeed.sources.image_decoding import EXTENSIONS
-        from shmfeed.sources.paths import expand
+        from shmfeed.formats.detect import UnknownFormatError, opened
+        from shmfeed.formats.images.decoding import EXTENSIONS
+        from shmfeed.storage.paths import expand
 
         paths = self.source[0] if len(self.source) == 1 else self.source
         first = expand(paths).paths[0]

@@ -8,10 +8,10 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from shmfeed import nest, protocol
+from shmfeed.arena import layout
 from shmfeed.client.connection import Connection
 from shmfeed.errors import DataError, UserCodeError
 from shmfeed.protocol import Parcel, View
-from shmfeed.ring import layout
 
 # Keras reads this many batches before it starts again from the first.
 PEEKS = 2

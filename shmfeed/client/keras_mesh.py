@@ -15,9 +15,9 @@ import keras
 import numpy as np
 
 from shmfeed import nest
+from shmfeed.arena.layout import AnyArray
 from shmfeed.client import groups, keras_frames
 from shmfeed.errors import UsageError
-from shmfeed.ring.layout import AnyArray
 
 
 def prepare(steps_per_execution: int) -> "Mesh | None":

@@ -16,9 +16,10 @@ from pickle import PickleBuffer
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from shmfeed.arena import layout
+from shmfeed.arena import memory as arena
+from shmfeed.arena.layout import AnyArray, Field, Run
 from shmfeed.protocol import Parcel
-from shmfeed.ring import arena, layout
-from shmfeed.ring.layout import AnyArray, Field, Run
 
 # Below this, copying a region is cheaper than mapping it copy-on-write.
 MIN_MAPPED = 256 << 10

@@ -7,16 +7,16 @@ import numpy as np
 
 from shmfeed import nest
 from shmfeed.errors import DataError, ShmfeedError, UserCodeError
+from shmfeed.formats.array import AnyArray
 from shmfeed.pipeline import collate, copying
 from shmfeed.pipeline.collate import Batch, Stack, Unusable
 from shmfeed.pipeline.fetching import Direct, Pieces
 from shmfeed.pipeline.guard import Guard, Unlocated
 from shmfeed.pipeline.pipeline import Pipeline
 from shmfeed.pipeline.work import Stage, Task, phases_over
-from shmfeed.sources.array import AnyArray
 from shmfeed.sources.rows import Rows
-from shmfeed.sources.stored import SourceChangedError
 from shmfeed.sources.user import Items
+from shmfeed.storage.files import SourceChangedError
 
 
 def _arguments(value: Any) -> tuple[Any, ...]:

@@ -7,7 +7,7 @@ import numpy as np
 from xxhash import xxh3_64
 
 from shmfeed import casting, nest
-from shmfeed.sources.array import AnyArray
+from shmfeed.formats.array import AnyArray
 
 MAX_FIELDS = 4096
 _NUMBERS = (int, float, complex, np.number, np.bool_)

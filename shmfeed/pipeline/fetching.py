@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from shmfeed.arena import layout
+from shmfeed.arena.space import ALIGNMENT
 from shmfeed.errors import DataError, UserCodeError
+from shmfeed.formats.array import AnyArray, Indices
 from shmfeed.pipeline import collate, window
 from shmfeed.pipeline.collate import Batch
 from shmfeed.pipeline.guard import Guard
@@ -14,10 +17,7 @@ from shmfeed.pipeline.permutation import Permutation
 from shmfeed.pipeline.reading import Reading
 from shmfeed.pipeline.work import Held, Phase, Stage, Task, derive, phases_over
 from shmfeed.protocol import Failure
-from shmfeed.ring import layout
-from shmfeed.ring.space import ALIGNMENT
-from shmfeed.sources.array import AnyArray, Indices
-from shmfeed.sources.stored import SourceChangedError
+from shmfeed.storage.files import SourceChangedError
 
 Outs = Sequence[AnyArray | None]
 

@@ -9,7 +9,7 @@ from typing import Any
 from shmfeed.errors import DataError, ShmfeedError, UserCodeError
 from shmfeed.pipeline.seeding import Seeder
 from shmfeed.pipeline.work import SPOT, Spot, Stage, derive
-from shmfeed.sources.stored import SourceChangedError
+from shmfeed.storage.files import SourceChangedError
 
 MAX_TRACEBACK = 8000
 

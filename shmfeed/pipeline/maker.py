@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from shmfeed.arena import layout
 from shmfeed.errors import DataError, SelectionError, ServerError, ShmfeedError, UserCodeError
+from shmfeed.formats.array import AnyArray
 from shmfeed.pipeline.batching import PieceBatcher, RowBatcher
 from shmfeed.pipeline.collate import Batch
 from shmfeed.pipeline.fetching import Blocks, Direct, Pieces, held_batches
@@ -20,9 +22,7 @@ from shmfeed.pipeline.pipeline import Pipeline
 from shmfeed.pipeline.reading import Reading, arrange
 from shmfeed.pipeline.work import Block, Cut, Done, Item, Order, Pull, Stage, Task, derive
 from shmfeed.protocol import Failure, Raw
-from shmfeed.ring import layout
 from shmfeed.sources import user
-from shmfeed.sources.array import AnyArray
 from shmfeed.sources.selection import to_indices
 
 # A group of batches is cut short after this long, so one that turns slow neither stalls a client nor times out.

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from shmfeed.sources.array import AnyArray, Indices
+from shmfeed.formats.array import AnyArray, Indices
 
 # Up to here a table is small, and is uniform even for a handful of rows, which a Feistel network is not.
 TABLE_BITS = 12

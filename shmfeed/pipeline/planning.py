@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
+from shmfeed.arena import layout
 from shmfeed.errors import BudgetError, ShmfeedError
 from shmfeed.pipeline import collate
 from shmfeed.pipeline.batching import RowBatcher
@@ -18,7 +19,6 @@ from shmfeed.pipeline.maker import Maker
 from shmfeed.pipeline.reading import MAX_WINDOW, Reading
 from shmfeed.pipeline.work import Cut, Plan, Task
 from shmfeed.protocol import Info, Record
-from shmfeed.ring import layout
 from shmfeed.sources.user import Files, Generated
 
 # Slow samples are not all made for the trial: those made in this time stand for the rest of the batch.

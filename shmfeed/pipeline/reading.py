@@ -9,11 +9,11 @@ from itertools import pairwise
 import numpy as np
 
 from shmfeed.errors import DataError
+from shmfeed.formats.array import Array, Indices, InMemory
+from shmfeed.formats.contiguous import MAX_MAPPED, TINY_ROW, Contiguous
 from shmfeed.pipeline import window
 from shmfeed.pipeline.pipeline import Pipeline
-from shmfeed.sources.array import Array, Indices, InMemory
 from shmfeed.sources.column import Column
-from shmfeed.sources.contiguous import MAX_MAPPED, TINY_ROW, Contiguous
 from shmfeed.sources.rows import Rows
 
 # What the default budget has room for. A tenth more lets chunks of "about 2 MiB" through.
@@ -71,7 +71,7 @@ class Reading:
             else:
                 self.held_bytes += values.nbytes
                 return InMemory(values, shard.label)
-        from shmfeed.sources.cache import unpacked  # Its imports would slow every start.
+        from shmfeed.storage.cache import unpacked  # Its imports would slow every start.
 
         return unpacked(shard)
 

@@ -18,11 +18,11 @@ import cloudpickle
 import numpy as np
 from xxhash import xxh3_64
 
+from shmfeed.arena.memory import memfd
+from shmfeed.arena.space import aligned
 from shmfeed.errors import ShmfeedError, UsageError
+from shmfeed.formats import memmap
 from shmfeed.pipeline.held_generators import GLOBAL_GENERATORS, global_generator
-from shmfeed.ring.arena import memfd
-from shmfeed.ring.space import aligned
-from shmfeed.sources import memmap
 
 _SIZE = struct.Struct("<Q")
 MAX_SEARCH_DEPTH = 12

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from shmfeed.arena.space import ALIGNMENT, aligned
 from shmfeed.errors import BudgetError
+from shmfeed.linux.cgroups import memory_limit as memory_limit
+from shmfeed.linux.cgroups import usable_cores as usable_cores
 from shmfeed.pipeline.window import LIFE
 from shmfeed.pipeline.work import Plan
-from shmfeed.ring.space import ALIGNMENT, aligned
-from shmfeed.server.cgroups import memory_limit as memory_limit
-from shmfeed.server.cgroups import usable_cores as usable_cores
 
 MIB = 1 << 20
 DEFAULT = 512 * MIB

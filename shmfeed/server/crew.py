@@ -13,9 +13,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from shmfeed.arena.memory import memfd
 from shmfeed.errors import ServerError, UserCodeError
 from shmfeed.pipeline.work import SPOT, Done, Grant, Need, Plan, Stage, Task
-from shmfeed.ring.arena import memfd
 from shmfeed.server import forking
 from shmfeed.server.control import BOX_SIZE, DUMP_OFFSET, TO_SERVER, Boot, Born, Fork, Ready, Reaped, Settings
 from shmfeed.server.dispatcher import Dispatcher

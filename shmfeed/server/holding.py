@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar, cast
 
+from shmfeed.arena.memory import memfd
 from shmfeed.errors import ShmfeedError, UserCodeError
 from shmfeed.pipeline import shipping
 from shmfeed.pipeline.maker import Maker
 from shmfeed.protocol import Failure
-from shmfeed.ring.arena import memfd
 from shmfeed.server import forking
 from shmfeed.server.control import Boot
 

@@ -12,10 +12,10 @@ from typing import Any
 import msgspec
 
 from shmfeed import protocol, runtime
+from shmfeed.arena import memory as arena
 from shmfeed.errors import ServerError, ShmfeedError
 from shmfeed.pipeline.work import Plan
 from shmfeed.protocol import Failure, Notice, Raw, Stats, Welcome, encode
-from shmfeed.ring import arena
 from shmfeed.server import budget
 from shmfeed.server.control import Settings
 from shmfeed.server.crew import Crew

@@ -1,7 +1,7 @@
 """One slow batch, divided among workers. Each fills a slice of its region, and one then joins them in place."""
 
+from shmfeed.arena.space import aligned
 from shmfeed.pipeline.work import Done, Held
-from shmfeed.ring.space import aligned
 
 
 class Parts:

@@ -7,9 +7,9 @@ And any result can be made again, so that batch may take the regions of results 
 
 from collections.abc import Sized
 
+from shmfeed.arena.space import aligned
 from shmfeed.errors import BudgetError
 from shmfeed.pipeline.work import Cut, Pull
-from shmfeed.ring.space import aligned
 from shmfeed.server.budget import least_window
 from shmfeed.server.parts import Parts
 from shmfeed.server.store import Job

@@ -3,8 +3,8 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from shmfeed.arena.space import ALIGNMENT, Space, aligned
 from shmfeed.pipeline.work import Done, Spot, Work
-from shmfeed.ring.space import ALIGNMENT, Space, aligned
 from shmfeed.server.parts import Parts
 
 

@@ -15,16 +15,16 @@ from typing import Any
 
 import numpy as np
 
+from shmfeed.arena import memory as arena
+from shmfeed.formats.contiguous import Contiguous
 from shmfeed.pipeline.maker import Maker
 from shmfeed.pipeline.pipeline import Pipeline
 from shmfeed.pipeline.work import Cut, Need, Task
 from shmfeed.protocol import Channel, frame
-from shmfeed.ring import arena
 from shmfeed.server.control import BOX_SIZE, DUMP_OFFSET, TO_CHILD, Boot, Ready
 from shmfeed.sources.column import Column
-from shmfeed.sources.contiguous import Contiguous
 from shmfeed.sources.rows import Rows
-from shmfeed.sources.stored import StoredFile
+from shmfeed.storage.files import StoredFile
 
 # A busy worker keeps its heap, since faulting it in again costs more than the copy that it is for.
 IDLE_MILLISECONDS = 100

@@ -10,16 +10,16 @@ import numpy as np
 
 from shmfeed import nest
 from shmfeed.errors import DataError, UsageError
-from shmfeed.sources import stored
-from shmfeed.sources.array import Array
+from shmfeed.formats import library
+from shmfeed.formats.array import Array
+from shmfeed.formats.audit import Audit
+from shmfeed.formats.container import MAX_NESTING, MAX_ROW_BYTES, Container, Variable, native, reading
+from shmfeed.formats.converted import Converted, Reshaped, stack_objects
+from shmfeed.formats.detect import opened
 from shmfeed.sources.column import Column
-from shmfeed.sources.formats import library
-from shmfeed.sources.formats.audit import Audit
-from shmfeed.sources.formats.container import MAX_NESTING, MAX_ROW_BYTES, Container, Variable, native, reading
-from shmfeed.sources.formats.converted import Converted, Reshaped, stack_objects
-from shmfeed.sources.formats.detect import opened
-from shmfeed.sources.paths import Paths, expand
 from shmfeed.sources.rows import Rows
+from shmfeed.storage import files as stored
+from shmfeed.storage.paths import Paths, expand
 
 # A message lists no more of a file's arrays than this.
 MAX_SHOWN = 20

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from shmfeed.errors import DataError
-from shmfeed.sources.array import AnyArray, Array, Indices
-from shmfeed.sources.contiguous import Contiguous
+from shmfeed.formats.array import AnyArray, Array, Indices
+from shmfeed.formats.contiguous import Contiguous
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,10 +9,10 @@ from typing import Any, Literal
 import numpy as np
 
 from shmfeed.errors import DataError, UsageError
-from shmfeed.sources.array import Indices
-from shmfeed.sources.image_formats import READABLE, extension, is_extra, is_image
-from shmfeed.sources.paths import Listing
-from shmfeed.sources.stored import StoredFiles
+from shmfeed.formats.array import Indices
+from shmfeed.formats.images.headers import READABLE, extension, is_extra, is_image
+from shmfeed.storage.files import StoredFiles
+from shmfeed.storage.paths import Listing
 
 # Archivers, file servers and Python leave these, and as classes they would shift the labels.
 LITTER = frozenset({"__MACOSX", "@eaDir", "__pycache__"})

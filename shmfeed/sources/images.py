@@ -11,14 +11,17 @@ from typing import Any, Literal
 import numpy as np
 
 from shmfeed.errors import DataError, UsageError
-from shmfeed.sources import image_decoding, image_formats, image_listing, image_masks
-from shmfeed.sources.array import AnyArray, Array, Indices, InMemory
+from shmfeed.formats.array import AnyArray, Array, Indices, InMemory
+from shmfeed.formats.images import decoding as image_decoding
+from shmfeed.formats.images import headers as image_formats
+from shmfeed.formats.images import masks as image_masks
+from shmfeed.formats.images.decoding import Header
+from shmfeed.formats.images.headers import MAX_PIXELS
+from shmfeed.sources import image_listing
 from shmfeed.sources.column import Column
-from shmfeed.sources.image_decoding import Header
-from shmfeed.sources.image_formats import MAX_PIXELS
 from shmfeed.sources.image_listing import ImageFiles
-from shmfeed.sources.paths import Listing, Paths, expand
 from shmfeed.sources.rows import Rows
+from shmfeed.storage.paths import Listing, Paths, expand
 
 MODES = ("rgb", "grey", "mask")
 # Opening every file would take minutes, so this many of the largest, and as many others, stand for all.

@@ -12,14 +12,14 @@ import h5py
 import numpy as np
 
 from shmfeed.errors import DataError, ShmfeedError, UsageError
-from shmfeed.sources import unpack
-from shmfeed.sources.array import AnyArray, CorruptError
+from shmfeed.formats import unpack
+from shmfeed.formats.array import AnyArray, CorruptError
+from shmfeed.formats.container import reading
+from shmfeed.formats.detect import opened
 from shmfeed.sources.arrays import arrays, find, reader
-from shmfeed.sources.cache import progress, removed_afterwards
 from shmfeed.sources.column import Column
-from shmfeed.sources.formats.container import reading
-from shmfeed.sources.formats.detect import opened
-from shmfeed.sources.paths import Paths, expand
+from shmfeed.storage.cache import progress, removed_afterwards
+from shmfeed.storage.paths import Paths, expand
 
 FORMAT_ATTRIBUTE, FORMAT = "shmfeed_format", 1
 # Each array starts on a page, so that a row touches as few as it can.

@@ -11,8 +11,9 @@ from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from shmfeed import nest
 from shmfeed.errors import DataError, UsageError
-from shmfeed.sources import memmap, selection
-from shmfeed.sources.array import AnyArray, InMemory
+from shmfeed.formats import memmap
+from shmfeed.formats.array import AnyArray, InMemory
+from shmfeed.sources import selection
 from shmfeed.sources.column import Column, Pick, Runs
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shmfeed.errors import SelectionError, UsageError
-from shmfeed.sources.array import AnyArray, Indices
+from shmfeed.formats.array import AnyArray, Indices
 from shmfeed.sources.column import Column, Pick
 
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from shmfeed import nest
 from shmfeed.errors import UsageError
-from shmfeed.sources import cache
-from shmfeed.sources.paths import Paths, expand
+from shmfeed.formats.tables import process, readers
+from shmfeed.formats.tables.request import Field, Key, Request
 from shmfeed.sources.rows import Rows
-from shmfeed.sources.stored import StoredFile
-from shmfeed.sources.tables import process, readers
-from shmfeed.sources.tables.request import Field, Key, Request
+from shmfeed.storage import cache
+from shmfeed.storage.files import StoredFile
+from shmfeed.storage.paths import Paths, expand
 
 # Raise it whenever the same request would be converted differently.
 VERSION = 3

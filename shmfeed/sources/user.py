@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from shmfeed.errors import DataError, UsageError
-from shmfeed.sources.array import AnyArray, Array, Indices
+from shmfeed.formats.array import AnyArray, Array, Indices
 from shmfeed.sources.column import Column
-from shmfeed.sources.paths import Listing, Paths, expand
 from shmfeed.sources.rows import Rows
-from shmfeed.sources.stored import StoredFiles, storage_failure
+from shmfeed.storage.files import StoredFiles, storage_failure
+from shmfeed.storage.paths import Listing, Paths, expand
 
 HOOKS = ("on_epoch_end", "on_epoch_begin")
 # What `files` may be given apart from files: a folder, or a URL or other key that only `load` understands.

@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 import shmfeed
 from shmfeed.cli import cache, inspect, repack
-from shmfeed.sources import unpack
-from shmfeed.sources.contiguous import Contiguous
+from shmfeed.formats import unpack
+from shmfeed.formats.contiguous import Contiguous
 
 DATA = np.random.default_rng(0).normal(size=(9, 4, 30)).astype("f4")
 

@@ -17,7 +17,7 @@ import scipy.sparse
 from array_checks import array_of, names_in, read
 
 import shmfeed
-from shmfeed.sources.formats.chunked import ENTRY
+from shmfeed.formats.chunked import ENTRY
 
 ROUNDS = int(os.environ.get("SHMFEED_FUZZ_ROUNDS", "120"))
 DATA = np.arange(24.0).reshape(6, 4)

@@ -21,8 +21,8 @@ import scipy.sparse
 from array_checks import array_of, assert_reads, leave_edges_unfiltered, needs_h5py, read
 
 import shmfeed
-from shmfeed.sources import stored, unpack
-from shmfeed.sources.formats import chunk_table, converted, library
+from shmfeed.formats import chunk_table, converted, library, unpack
+from shmfeed.storage import files as stored
 
 CASES = int(os.environ.get("SHMFEED_LAYOUT_CASES", "60"))
 FIRST_SEED = int(os.environ.get("SHMFEED_LAYOUT_SEED", "0"))

@@ -8,10 +8,10 @@ import pytest
 from array_checks import array_of, assert_reads, assert_same, read
 
 import shmfeed
-from shmfeed.sources import cache, unpack
-from shmfeed.sources.contiguous import Contiguous
-from shmfeed.sources.formats import audit, npy
-from shmfeed.sources.formats.flat import flat_variable
+from shmfeed.formats import audit, npy, unpack
+from shmfeed.formats.contiguous import Contiguous
+from shmfeed.formats.flat import flat_variable
+from shmfeed.storage import cache
 
 DATA = np.arange(5 * 4 * 3, dtype="f4").reshape(5, 4, 3)
 

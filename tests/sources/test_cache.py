@@ -14,14 +14,16 @@ from array_checks import array_of, assert_same, read
 from support import run, script
 
 import shmfeed
-from shmfeed.sources import cache, stored, unpack
-from shmfeed.sources.contiguous import Contiguous
-from shmfeed.sources.stored import SourceChangedError, StoredFile
+from shmfeed.formats import unpack
+from shmfeed.formats.contiguous import Contiguous
+from shmfeed.storage import cache
+from shmfeed.storage import files as stored
+from shmfeed.storage.files import SourceChangedError, StoredFile
 
 FILLER = """
 import sys
-from shmfeed.sources.cache import cached
-from shmfeed.sources.stored import StoredFile
+from shmfeed.storage.cache import cached
+from shmfeed.storage.files import StoredFile
 
 def fill(folder):
     (folder / "data").write_text("half")

@@ -14,9 +14,10 @@ from PIL import Image
 from support import until
 
 import shmfeed
-from shmfeed.sources import cache, stored
-from shmfeed.sources.formats import library
-from shmfeed.sources.stored import SourceChangedError, StoredFile
+from shmfeed.formats import library
+from shmfeed.storage import cache
+from shmfeed.storage import files as stored
+from shmfeed.storage.files import SourceChangedError, StoredFile
 
 VALUES = np.random.default_rng(0).integers(0, 200, (64, 32, 128), np.uint8)
 

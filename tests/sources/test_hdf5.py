@@ -11,12 +11,13 @@ import pytest
 from array_checks import array_of, assert_reads, assert_same, leave_edges_unfiltered, needs_h5py, read
 
 import shmfeed
-from shmfeed.sources import cache, stored, unpack
-from shmfeed.sources.contiguous import Contiguous
-from shmfeed.sources.formats import audit, chunk_table, chunked, hdf5, library, virtual
-from shmfeed.sources.formats.flat import Plain
-from shmfeed.sources.formats.joined import Joined
-from shmfeed.sources.stored import SourceChangedError
+from shmfeed.formats import audit, chunk_table, chunked, hdf5, library, unpack, virtual
+from shmfeed.formats.contiguous import Contiguous
+from shmfeed.formats.flat import Plain
+from shmfeed.formats.joined import Joined
+from shmfeed.storage import cache
+from shmfeed.storage import files as stored
+from shmfeed.storage.files import SourceChangedError
 
 DATA = np.random.default_rng(0).integers(1000, size=(40, 6, 5), dtype="i2")
 

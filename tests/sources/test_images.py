@@ -15,11 +15,11 @@ from PIL import Image, ImageOps
 
 import shmfeed
 from shmfeed.errors import DataError, UsageError
-from shmfeed.sources import image_decoding
+from shmfeed.formats.images import decoding as image_decoding
 from shmfeed.sources.images import images
-from shmfeed.sources.paths import in_natural_order
 from shmfeed.sources.rows import rows
-from shmfeed.sources.stored import SourceChangedError
+from shmfeed.storage.files import SourceChangedError
+from shmfeed.storage.paths import in_natural_order
 
 
 def read(source, column=0):

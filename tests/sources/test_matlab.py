@@ -8,7 +8,7 @@ import scipy.sparse
 from array_checks import array_of, assert_reads, assert_same, names_in, read
 
 import shmfeed
-from shmfeed.sources.contiguous import Contiguous
+from shmfeed.formats.contiguous import Contiguous
 
 RNG = np.random.default_rng(0)
 CUBE = RNG.normal(size=(4, 3, 7))

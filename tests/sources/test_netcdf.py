@@ -6,8 +6,8 @@ import scipy.io
 from array_checks import array_of, assert_reads, names_in, read
 
 import shmfeed
-from shmfeed.sources import cache
-from shmfeed.sources.contiguous import Contiguous
+from shmfeed.formats.contiguous import Contiguous
+from shmfeed.storage import cache
 
 FORMATS = ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA", "NETCDF4_CLASSIC", "NETCDF4"]
 RAW = np.arange(-20, 43).reshape(7, 3, 3)

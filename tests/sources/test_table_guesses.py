@@ -22,10 +22,10 @@ from numpy.testing import assert_equal
 
 from shmfeed import nest
 from shmfeed.errors import DataError, UsageError
-from shmfeed.sources import cache
-from shmfeed.sources.stored import StoredFile
+from shmfeed.formats.tables import convert, delimited, process
 from shmfeed.sources.table import table
-from shmfeed.sources.tables import convert, delimited, process
+from shmfeed.storage import cache
+from shmfeed.storage.files import StoredFile
 
 NAN = np.nan
 

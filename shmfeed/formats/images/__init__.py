@@ -1,0 +1,1 @@
+"""Image files: their headers, their decoders, and masks."""

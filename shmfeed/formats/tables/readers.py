@@ -1,0 +1,72 @@
+"""Reads a converted table from the cache, with no engine."""
+
+import math
+import os
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from shmfeed.formats.array import AnyArray, Array, CorruptError, Indices
+from shmfeed.formats.contiguous import Contiguous
+from shmfeed.formats.tables.request import CONTENTS, Contents, Field
+from shmfeed.sources.column import Column
+from shmfeed.storage.files import StoredFile, storage_failure
+from shmfeed.storage.paths import Listing
+
+
+class Text(Array):
+    """Rows of str, each stored at its own length."""
+
+    def __init__(self, edges: StoredFile, heap: StoredFile, label: str, first: int, rows: int) -> None:
+        self.label, self.shape, self.dtype = label, (rows,), np.dtype(object)
+        self.spans = Contiguous(edges, label, 8 * first, (rows, 2), np.dtype(np.int64), stride=8)
+        self.heap = Contiguous(heap, label, 0, (heap.size,), np.dtype(np.uint8))
+
+    def read_into(self, rows: Indices, out: AnyArray) -> None:
+        spans = np.empty((len(rows), 2), np.int64)
+        self.spans.read_into(rows, spans)
+        descriptor = self.heap.file.descriptor()
+        try:
+            stored = [os.pread(descriptor, end - start, start) for start, end in spans.tolist()]
+        except OSError as error:
+            raise storage_failure(self.label, error) from None
+        self.heap.file.check()
+        out[:] = [value.decode() for value in stored]
+
+
+class WithMalformed(Array):
+    """The stored rows of a file, and among them the places of its malformed ones, which raise when read."""
+
+    def __init__(self, stored: Array, malformed: list[tuple[int, str]]) -> None:
+        self.stored, self.label, self.dtype = stored, stored.label, stored.dtype
+        self.shape = (len(stored) + len(malformed), *stored.shape[1:])
+        self.errors = dict(malformed)
+        self.places = np.array(sorted(self.errors), np.int64)
+
+    def read_into(self, rows: Indices, out: AnyArray) -> None:
+        before = self.places.searchsorted(rows)
+        if len(bad := rows[self.places.take(before, mode="clip") == rows]):
+            raise CorruptError(self.errors[int(bad[0])])
+        self.stored.read_into(rows - before, out)
+
+
+def open_columns(folder: Path, listing: Listing) -> tuple[list[Field], list[Column]]:
+    """Each file is a shard, so that sliding samples and paired shards respect its ends."""
+    contents = msgspec.json.decode((folder / CONTENTS).read_bytes(), type=Contents)
+    columns, all_gaps = [], [np.array(shard.gaps, np.int64) for shard in contents.shards]
+    for index, field in enumerate(contents.fields):
+        file, dtype = StoredFile.at(str(folder / str(index))), np.dtype(contents.dtypes[index])
+        heap = StoredFile.at(f"{file.path}.text") if dtype.hasobject else None
+        shape, shards, first = contents.row_shapes[index], [], 0
+        for path, shard, gaps in zip(listing.paths, contents.shards, all_gaps, strict=True):
+            label = f"{path}[{field!r:.60}]"
+            if heap:
+                array: Array = Text(file, heap, label, first, shard.rows)
+            else:
+                array = Contiguous(file, label, first * math.prod(shape) * dtype.itemsize, (shard.rows, *shape), dtype)
+            shards.append(WithMalformed(array, shard.malformed) if shard.malformed else array)
+            shards[-1].path, shards[-1].gaps = path, gaps
+            first += shard.rows
+        columns.append(Column.of(shards, ambiguous=listing.ambiguous))
+    return contents.fields, columns
