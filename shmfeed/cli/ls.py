@@ -24,11 +24,10 @@ def _row(name: str) -> tuple[object, ...]:
     from humanfriendly import format_timespan
 
     from shmfeed.client.feed import dial
-    from shmfeed.protocol import AskStats
 
     try:
         with closing(dial(name, 0, observer=True)) as connection:
-            stats = connection.ask(AskStats)
+            stats = connection.stats()
     except ServerError as error:
         return name, *"-----", str(error).partition(". ")[0]
     return (

@@ -29,14 +29,13 @@ def command(
 ) -> None:
     """Show a server's rates, memory and clients, and say what the bottleneck is."""
     from shmfeed.client.feed import dial
-    from shmfeed.protocol import AskStats
 
     name = _only_server() if name is None else name
     with closing(dial(name, 0, observer=True)) as connection:
-        after = connection.ask(AskStats)
+        after = connection.stats()
         while True:
             time.sleep(interval)
-            before, after = after, connection.ask(AskStats)
+            before, after = after, connection.stats()
             report = _report(name, before, after, visible=peer_pid(connection.socket) == after.pid)
             if as_json:
                 print(json.dumps(report), flush=True)

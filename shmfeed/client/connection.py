@@ -8,15 +8,18 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
+from time import perf_counter
 from typing import Any
 
 import msgspec
 import zmq
 
 from shmfeed import protocol
+from shmfeed.arena import layout
 from shmfeed.client.leases import Leases
+from shmfeed.client.supplier import Delivery, Series
 from shmfeed.errors import ServerError, ShmfeedError, UsageError
-from shmfeed.protocol import Answer, Channel, Failure, Info, Parcel, Starved, Welcome
+from shmfeed.protocol import Answer, Channel, Failure, Info, Parcel, Starved, Stats, View, Welcome
 from shmfeed.runtime import Folder
 
 # How often a waiting client looks whether the server is still there.
@@ -84,7 +87,7 @@ class Connection:
         try:
             self._notices.bind(f"ipc://{self._folder / welcome.address}")
             self.send(protocol.Listening(observer))
-            self.next(0)
+            self._next(0)
         finally:
             self._folder.remove(welcome.address)
 
@@ -112,7 +115,34 @@ class Connection:
             with self._sending, suppress(OSError):
                 self.socket.sendall(protocol.frame(request))
 
-    def open(self, request: Callable[[int], protocol.Request]) -> int:
+    def begin_pass(self, epoch: int) -> bool:
+        return False
+
+    def open(self, view: View, epoch: int, step: int, *, repeat: bool) -> int:
+        return self._request(lambda number: protocol.Open(number, view, epoch, step, repeat))
+
+    def measure(self, view: View) -> int:
+        return self._ask(lambda number: protocol.Measure(number, view))  # type: ignore[no-any-return]
+
+    def stats(self) -> Stats:
+        return self._ask(protocol.AskStats)  # type: ignore[no-any-return]
+
+    def take(self, stream: int) -> Delivery | None:
+        began = perf_counter()
+        if (parcel := self._next(stream)) is None:
+            return None
+        waited, leases = perf_counter() - began, self.leases
+        with self.lock:
+            # Inside the lock, since closing empties the arena.
+            self.check()
+            assert leases is not None
+            released = leases.collect()
+            runs = leases.take(parcel) if parcel.count else []
+            self.send(protocol.Took(stream, released + leases.collect(), waited))
+        series = [Series(run.structure, layout.batches(run, columns), not columns) for run, columns in runs]
+        return Delivery(parcel.count, series, parcel.last, [why for _, why in parcel.skipped], parcel.failure)
+
+    def _request(self, request: Callable[[int], protocol.Request]) -> int:
         """Send a request under a new stream number."""
         self.check()
         number = next(self._numbers)
@@ -120,25 +150,25 @@ class Connection:
         self.send(request(number))
         return number
 
-    def shut(self, number: int) -> None:
+    def shut(self, stream: int) -> None:
         """The server takes back all that the stream has not taken."""
-        if inbox := self._inboxes.pop(number, None):
+        if inbox := self._inboxes.pop(stream, None):
             for notice in list(inbox.notices):
                 if isinstance(notice, Parcel) and self.leases:
                     self.leases.forget(notice)
-            self.send(protocol.Close(number))
+            self.send(protocol.Close(stream))
 
-    def ask(self, request: Callable[[int], protocol.Request]) -> Any:
-        number = self.open(request)
+    def _ask(self, request: Callable[[int], protocol.Request]) -> Any:
+        number = self._request(request)
         try:
-            answer = self.next(number) or self.next(number)
+            answer = self._next(number) or self._next(number)
         finally:
             self.shut(number)
         if isinstance(answer, Answer):
             return answer.value
         raise answer.failure.error()
 
-    def next(self, number: int) -> Any:
+    def _next(self, number: int) -> Any:
         """A stream's next notice. One waiting thread receives for all."""
         self.check()
         inbox, starved, me = self._inboxes[number], False, threading.get_ident()

@@ -4,14 +4,12 @@ import logging
 import weakref
 from collections.abc import Iterator
 from itertools import chain
-from time import perf_counter
 from typing import Any, NamedTuple
 
-from shmfeed import nest, protocol
-from shmfeed.arena import layout
-from shmfeed.client.connection import Connection
+from shmfeed import nest
+from shmfeed.client.supplier import Delivery, Series, Supplier
 from shmfeed.errors import DataError, UserCodeError
-from shmfeed.protocol import Parcel, View
+from shmfeed.protocol import View
 
 # Keras reads this many batches before it starts again from the first.
 PEEKS = 2
@@ -41,7 +39,7 @@ class Record:
 
 
 class Cursor:
-    def __init__(self, connection: Connection, record: Record, view: View, at: Position, repeat: bool) -> None:
+    def __init__(self, connection: Supplier, record: Record, view: View, at: Position, repeat: bool) -> None:
         self._connection, self._record, self._view, self.repeat = connection, record, view, repeat
         self.epoch, self.step, self.base = at
         self._open()
@@ -51,16 +49,16 @@ class Cursor:
 
     def _open(self) -> None:
         view = View(self._view.rank, self._view.world_size, self.base)
-        self._number = self._connection.open(lambda n: protocol.Open(n, view, self.epoch, self.step, self.repeat))
+        self._number = self._connection.open(view, self.epoch, self.step, repeat=self.repeat)
         self.close = weakref.finalize(self, self._connection.shut, self._number)
         self._batches: Iterator[Any] = iter(())
-        self._parcel: Parcel | None = None
+        self._parcel: Delivery | None = None
         self._left = 0
 
     @property
     def position(self) -> Position:
         """Of the next batch."""
-        if self._parcel and self._parcel.last and not self._left:
+        if self._parcel and self._parcel.ends_epoch and not self._left:
             return Position(self.epoch + (not self.repeat))
         return Position(self.epoch, self.step, self.base)
 
@@ -85,9 +83,9 @@ class Cursor:
 
     def at_end(self) -> bool:
         """Whether the epoch has no further batch."""
-        while not (self._left or (self._parcel and (self._parcel.last or self._parcel.failure))):
+        while not (self._left or (self._parcel and (self._parcel.ends_epoch or self._parcel.failure))):
             self._take()
-        return not self._left and self._parcel is not None and self._parcel.last
+        return not self._left and self._parcel is not None and self._parcel.ends_epoch
 
     def next(self) -> Any:
         """The next batch, None for one that failed whole and was skipped, or END once at each end of an epoch."""
@@ -134,30 +132,21 @@ class Cursor:
         )
 
     def _take(self) -> None:
-        connection, began = self._connection, perf_counter()
-        while (parcel := connection.next(self._number)) is None:
+        while (parcel := self._connection.take(self._number)) is None:
             self.close()
             self._open()
-        waited, leases = perf_counter() - began, connection.leases
-        with connection.lock:
-            # Inside the lock, since closing empties the arena.
-            connection.check()
-            assert leases is not None
-            released = leases.collect()
-            runs = leases.take(parcel) if parcel.count else []
-            connection.send(protocol.Took(self._number, released + leases.collect(), waited))
-        for _, report in parcel.skipped:
+        for report in parcel.reports:
             self._report(report)
-        self._parcel, self._left = parcel, parcel.count
-        self._batches = chain.from_iterable([self._checked(run, columns) for run, columns in runs])
+        self._parcel, self._left = parcel, parcel.size
+        self._batches = chain.from_iterable([self._checked(series) for series in parcel.series])
 
-    def _checked(self, run: layout.Run, columns: list[Any]) -> Iterator[Any]:
+    def _checked(self, series: Series) -> Iterator[Any]:
         record = self._record
-        if columns and not record.has_batch:
-            record.structure, record.has_batch = run.structure, True
-        if not columns or run.structure == record.structure:
-            return layout.batches(run, columns)
-        return iter(lambda: self._changed_structure(run.structure), END)
+        if not (series.is_gap or record.has_batch):
+            record.structure, record.has_batch = series.structure, True
+        if series.is_gap or series.structure == record.structure:
+            return series.batches
+        return iter(lambda: self._changed_structure(series.structure), END)
 
     def _changed_structure(self, structure: nest.Structure) -> None:
         raise UserCodeError(

@@ -14,12 +14,13 @@ from typing import Any
 
 import msgspec
 
-from shmfeed import protocol, runtime
+from shmfeed import runtime
 from shmfeed.client import lightning_frames, ranks, state
 from shmfeed.client.connection import Connection
 from shmfeed.client.cursor import END, Cursor, Position, Record
 from shmfeed.client.lightning_passes import LightningPasses
 from shmfeed.client.steps import STEP_LIMIT, Steps
+from shmfeed.client.supplier import Supplier
 from shmfeed.errors import DataError, ServerError, UnknownLengthError, UsageError, import_extra
 from shmfeed.protocol import Stats, View
 
@@ -36,9 +37,7 @@ class Pass:
 class Feed:
     """Batches from a server. Each is the receiver's own: it is writable, and never changes while it is held."""
 
-    def __init__(
-        self, connection: Connection, view: View, close: Callable[[], None], rank: int | str | None = 0
-    ) -> None:
+    def __init__(self, connection: Supplier, view: View, close: Callable[[], None], rank: int | str | None = 0) -> None:
         """`view` is the share to start with, and `rank` the argument from which it was resolved."""
         self._connection, self.info = connection, connection.info
         self._close = weakref.finalize(self, close)
@@ -130,6 +129,9 @@ class Feed:
         a batch that failed whole. The `position` of `track` follows. Without a `share`, the feed's own is read.
         """
         steps = share or self.steps
+        if self._connection.begin_pass(at.epoch):
+            for each in self._shares.values():
+                each.park(None)
         cursor: Cursor | None = steps.cursor(at, repeat)
         assert cursor is not None
         end, ask_again = at, plain and share is None
@@ -276,7 +278,7 @@ class Feed:
 
     def stats(self) -> Stats:
         """The server's processes, counts and memory, and where its time went."""
-        return self._connection.ask(protocol.AskStats)  # type: ignore[no-any-return]
+        return self._connection.stats()
 
     # ---- Adapters
 

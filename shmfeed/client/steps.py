@@ -3,10 +3,9 @@
 import threading
 from typing import Any
 
-from shmfeed import protocol
 from shmfeed.client import state
-from shmfeed.client.connection import Connection
 from shmfeed.client.cursor import END, Cursor, Position, Record, log
+from shmfeed.client.supplier import Supplier
 from shmfeed.errors import ServerError, UsageError
 from shmfeed.protocol import View
 
@@ -15,7 +14,7 @@ STEP_LIMIT = 1 << 36
 
 
 class Steps:
-    def __init__(self, connection: Connection, record: Record, view: View) -> None:
+    def __init__(self, connection: Supplier, record: Record, view: View) -> None:
         self._connection, self._record, self._info, self.view = connection, record, connection.info, view
         self._lock = threading.Lock()
         self._parked: Cursor | None = None
@@ -49,7 +48,7 @@ class Steps:
         return self._info.known_length and bool(self._counts)
 
     def _measure(self, view: View) -> int:
-        return self._connection.ask(lambda number: protocol.Measure(number, view))  # type: ignore[no-any-return]
+        return self._connection.measure(view)
 
     # ---- Cursors
 
