@@ -1,8 +1,11 @@
 """The one interface behind every format: an array whose first axis is the sample axis."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,7 +27,17 @@ class CorruptError(DataError):
 Piece: TypeAlias = tuple[Box, AnyArray | CorruptError]
 
 
-class Array(ABC):
+class Forgetful:
+    """Pickles and copies leave out cached properties, so that reading a source does not change how it travels."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        kind = type(self)
+        return {
+            key: value for key, value in vars(self).items() if type(getattr(kind, key, None)) is not cached_property
+        }
+
+
+class Array(Forgetful, ABC):
     """One array of one file, described when the source is made and read in the workers.
 
     It is pickled to the template, and workers inherit it by fork, so it holds no open file until it is read.
@@ -62,14 +75,33 @@ class Array(ABC):
         Raises DataError, naming the file and the place, for what cannot be read.
         """
 
-    def will_need(self, low: int, high: int) -> None:  # noqa: B027
+    def get(self, row: int, /) -> Any:
+        """One row. Where rows are objects, it may be the very one that the source holds."""
+        out = np.empty((1, *self.shape[1:]), self.dtype)
+        self.read_into(np.array([row]), out)
+        return out[0]
+
+    def sample(self, row: int) -> Any:
+        """One row, which the caller may write to."""
+        value = self.get(row)
+        if self.dtype.hasobject:
+            # What cannot be copied, such as an open file, is handed over as it is.
+            with suppress(TypeError, RuntimeError, copy.Error):
+                return copy.deepcopy(value)
+        return value
+
+    def row_paths(self, rows: Indices) -> list[str] | None:
+        """The file of each of these rows, where every row is a file of its own."""
+        return None
+
+    def will_need(self, low: int, high: int) -> None:
         """Have the kernel start reading those rows from the disk."""
 
     def describe(self, row: int) -> str:
         """Where a row comes from, for a message."""
         return f"row {row} of {self.label}"
 
-    def prepare(self) -> None:  # noqa: B027
+    def prepare(self) -> None:
         """Import and load, once in the template, what workers should share instead of loading each."""
 
     def paired_with(self, others: "Sequence[Array]") -> "Array":

@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from shmfeed import nest
 from shmfeed.errors import DataError
-from shmfeed.formats.array import AnyArray, Array, Indices
+from shmfeed.formats.array import AnyArray, Array, Forgetful, Indices
 from shmfeed.formats.contiguous import Contiguous
 
 
@@ -35,7 +36,7 @@ Pick: TypeAlias = "range | AnyArray | Runs"
 
 
 @dataclass(frozen=True, eq=False)
-class Column:
+class Column(Forgetful):
     shards: tuple[Array, ...]
     #: Each maps a sample's number to a number of the next; the last maps to a row of the joined shards.
     picks: tuple[Pick, ...] = ()
@@ -169,7 +170,40 @@ class Column:
         chunks = (rows - self.edges[owners]) // np.array([shard.chunk_rows for shard in self.shards])[owners]
         return [0, *(np.flatnonzero(np.diff(chunks) | np.diff(owners)) + 1).tolist(), len(rows)]
 
-    def describe(self, sample: int) -> str:
-        row = int(self.locate(np.array([sample]))[0])
+    def _owner(self, row: int) -> tuple[Array, int]:
+        """The shard that has a row of the joined shards, and the row's number there."""
         shard = int(self.edges.searchsorted(row, "right")) - 1
-        return self.shards[shard].describe(row - int(self.edges[shard]))
+        return self.shards[shard], row - int(self.edges[shard])
+
+    def describe(self, sample: int) -> str:
+        shard, row = self._owner(int(self.locate(np.array([sample]))[0]))
+        return shard.describe(row)
+
+    def samples(self, numbers: Indices) -> list[Any]:
+        """Each of these samples, as a value that shares nothing with the source or with the others."""
+        if not self.dtype.hasobject:
+            values = self.read(numbers)
+            return [values[0]] if len(values) == 1 else [value.copy() for value in values]
+        owners = map(self._owner, self.spanned(numbers).ravel().tolist())
+        objects = [shard.sample(row) for shard, row in owners]
+        if self.offsets is None:
+            return objects
+        span = len(self.offsets)
+        return [_stacked(objects[low : low + span]) for low in range(0, len(objects), span)]
+
+    def sample_paths(self) -> list[str] | None:
+        """The file of each sample, where every row is a file of its own."""
+        first = self.shards[0]
+        if first.row_paths(np.empty(0, np.int64)) is None:
+            return None
+        return first.row_paths(self.locate(np.arange(len(self))))
+
+
+def _stacked(frames: list[Any]) -> Any:
+    """The rows of a sliding sample, with each field along a new first axis. One whose shapes differ is a list."""
+    structures, leaves = zip(*(nest.flatten(frame, (tuple,)) for frame in frames), strict=True)
+    if any(structure != structures[0] for structure in structures):
+        return frames
+    fields = zip(*leaves, strict=True)
+    stacks = (np.stack(field) if len(set(map(np.shape, field))) == 1 else list(field) for field in fields)
+    return nest.unflatten(structures[0], stacks)

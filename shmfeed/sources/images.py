@@ -97,6 +97,9 @@ class Images(Array):
     def describe(self, row: int) -> str:
         return self.files.path(row)
 
+    def row_paths(self, rows: Indices) -> list[str]:
+        return [self.files.path(row) for row in rows.tolist()]
+
     def read_into(self, rows: Indices, out: AnyArray) -> None:
         # Pillow warns of odd metadata and of sizes, none of which changes a pixel.
         with warnings.catch_warnings(action="ignore"):

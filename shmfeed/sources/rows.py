@@ -1,24 +1,28 @@
 """A source of rows: a nest of columns of one length, with selection, splitting and sliding."""
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import combinations
-from typing import Any, NoReturn
+from typing import Any, overload
 
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from shmfeed import nest
 from shmfeed.errors import DataError, UsageError
-from shmfeed.formats import memmap
-from shmfeed.formats.array import AnyArray, InMemory
+from shmfeed.formats import library, memmap
+from shmfeed.formats.array import AnyArray, Forgetful, InMemory
 from shmfeed.sources import selection
 from shmfeed.sources.column import Column, Pick, Runs
 
+# Iterating reads a chunk's worth of samples at once, up to this size, so that no chunk is decoded for each row.
+MAX_READ_AHEAD = 16 << 20
+
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Rows:
+class Rows(Forgetful):
     structure: nest.Structure
     columns: tuple[Column, ...]
     #: The call that made it. A saved position records it.
@@ -47,13 +51,55 @@ class Rows:
     def __repr__(self) -> str:
         return f"<shmfeed source: {len(self)} rows of {', '.join(column.label for column in self.columns)}>"
 
-    def __iter__(self) -> Iterator[NoReturn]:
-        raise UsageError("A source is read through a feed: shmfeed.start(shmfeed.Pipeline(source, ...)).")
+    def __iter__(self) -> Iterator[Any]:
+        chunk_rows = max(column.chunk_rows for column in self.columns)
+        step = min(chunk_rows, MAX_READ_AHEAD // (1 + sum(column.row_bytes for column in self.columns))) or 1
+        if any(column.dtype.hasobject for column in self.columns):
+            # The user's code runs only when its sample is asked for.
+            step = 1
+        for low in range(0, len(self), step):
+            numbers = range(low, min(low + step, len(self)))
+            try:
+                samples: Iterable[Any] = self._read(numbers)
+            except DataError:
+                if step == 1:
+                    raise
+                # The error belongs to one sample, and those before it are sound.
+                samples = (self[number] for number in numbers)
+            yield from samples
 
-    def __getitem__(self, chosen: slice | Sequence[int] | Sequence[bool] | AnyArray) -> "Rows":
-        """The rows of a slice, of indices (in that order, repeats allowed) or of a mask."""
+    @overload
+    def __getitem__(self, chosen: int | np.integer[Any]) -> Any: ...
+
+    @overload
+    def __getitem__(self, chosen: slice | Sequence[int] | Sequence[bool] | AnyArray) -> "Rows": ...
+
+    def __getitem__(self, chosen: Any) -> Any:
+        """One sample, read in this process. Or as a source, the rows of a slice, of indices or of a mask."""
+        if isinstance(chosen, int | np.integer) and not isinstance(chosen, bool):
+            number = selection.to_index(int(chosen), len(self))
+            return self._read(range(number, number + 1))[0]
         self._refuse_if_hooked("selection")
         return self.select(selection.to_pick(chosen, len(self)))
+
+    def _read(self, numbers: range) -> list[Any]:
+        try:
+            fields = [column.samples(np.arange(numbers.start, numbers.stop)) for column in self.columns]
+        finally:
+            # While libhdf5 has a file open, no program can open it for writing.
+            library.close_all()
+        return [nest.unflatten(self.structure, leaves) for leaves in zip(*fields, strict=True)]
+
+    @cached_property
+    def paths(self) -> list[str]:
+        """Its files, in order. Where a sample is a file, as in `images`, `paths[i]` is that of `source[i]`."""
+        for column in self.columns:
+            if paths := column.sample_paths():
+                return paths
+        for column in self.columns:
+            if paths := [shard.path for shard in column.shards if shard.path]:
+                return paths
+        return []
 
     def select(self, pick: Pick) -> "Rows":
         return replace(self, columns=tuple(column.select(pick) for column in self.columns))

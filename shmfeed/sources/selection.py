@@ -11,6 +11,12 @@ from shmfeed.formats.array import AnyArray, Indices
 from shmfeed.sources.column import Column, Pick
 
 
+def to_index(index: int, length: int) -> int:
+    if not -length <= index < length:
+        raise SelectionError(f"Index {index} is out of range: the source has {length} rows.")
+    return index % length
+
+
 def to_pick(chosen: Any, length: int) -> Pick:
     if isinstance(chosen, slice):
         try:
@@ -33,7 +39,7 @@ def to_indices(chosen: Any, length: int) -> AnyArray:
     if indices.ndim != 1:
         raise SelectionError(
             f"Rows are chosen by a slice, or a flat list of indices or booleans, not {chosen!r:.60}. "
-            "For one row, use [i:i + 1]; for a column vector, .ravel()."
+            "For one sample, give an int; for a column vector, use .ravel()."
         )
     if indices.dtype == bool:
         if len(indices) != length:
@@ -42,9 +48,8 @@ def to_indices(chosen: Any, length: int) -> AnyArray:
     elif len(indices):
         if indices.dtype.kind not in "iu":
             raise SelectionError(f"Indices must be integers, but are {indices.dtype}. Use .astype(int).")
-        for extreme in (int(indices.min()), int(indices.max())):
-            if not -length <= extreme < length:
-                raise SelectionError(f"Index {extreme} is out of range: the source has {length} rows.")
+        to_index(int(indices.min()), length)
+        to_index(int(indices.max()), length)
         if indices.min() < 0:
             indices = indices.astype(np.int64) % length
     return indices.astype(np.uint32 if length <= 1 << 32 else np.int64)

@@ -2,6 +2,8 @@
 
 import glob
 import os
+import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
 
@@ -9,6 +11,7 @@ from shmfeed.errors import DataError, UsageError
 
 PathLike: TypeAlias = "str | os.PathLike[str]"
 Paths: TypeAlias = "PathLike | Iterable[PathLike]"
+_DIGITS = re.compile(r"\d+")
 
 
 class Listing:
@@ -32,12 +35,22 @@ def _absolute(path: str) -> str:
     return os.path.abspath(os.path.join(os.path.realpath(folder), name) if ".." in folder.split(os.sep) else path)
 
 
+def natural_key(name: str) -> str:
+    """Sorts `a2` before `a10`. One string is several times quicker to make and to sort than a tuple of parts."""
+    return _DIGITS.sub(lambda digits: "\0" + digits[0].zfill(24), name)
+
+
+def _glob_key(path: str) -> str:
+    """An accented letter sorts beside the plain one, and a digit of any script counts as its number."""
+    if not path.isascii():
+        path = "".join(str(unicodedata.digit(each, each)) for each in unicodedata.normalize("NFD", path))
+    return natural_key(path)
+
+
 def in_natural_order(paths: Iterable[str], origin: str) -> Listing:
     """Sort `a2` before `a10`, and note whether that differs from plain sorting."""
-    from natsort import natsorted  # Its import costs more than a start with one file should pay.
-
     plain = sorted(paths)
-    natural = natsorted(plain)
+    natural = sorted(plain, key=_glob_key)
     return Listing(natural, origin if natural != plain else None)
 
 
