@@ -5,17 +5,16 @@ import sys
 from collections.abc import Iterator
 from itertools import count
 from time import perf_counter
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from shmfeed import nest
 from shmfeed.cli import text, verdict
 from shmfeed.cli.target import Memory, Target, Timeout, private_feed, takes_target
+from shmfeed.client.feed import Feed
 from shmfeed.errors import BudgetError, UsageError
-
-if TYPE_CHECKING:
-    from shmfeed.client.feed import Feed
+from shmfeed.server.budget import usable_cores
 
 # Of the measured time. Batches that were made ahead, and first touches of the arena, would distort the rate.
 WARM_UP_SHARE = 0.25
@@ -63,8 +62,6 @@ def command(
 
 
 def _counts(listed: str | None) -> list[int]:
-    from shmfeed.server.budget import usable_cores
-
     if listed is None:
         cores = usable_cores()
         return sorted({cores, *(1 << power for power in range(cores.bit_length()))})
@@ -74,7 +71,7 @@ def _counts(listed: str | None) -> list[int]:
         raise UsageError(f"--workers takes counts such as 1,4,16, but is {listed!r}.") from None
 
 
-def _row_counts(feed: "Feed") -> Iterator[int]:
+def _row_counts(feed: Feed) -> Iterator[int]:
     """Of each batch, epoch after epoch."""
     for epoch in count():
         for batch in feed.epoch(epoch):
@@ -89,7 +86,7 @@ def _take_for(seconds: float, row_counts: Iterator[int]) -> tuple[int, int, floa
     return batches, rows, took
 
 
-def _measure(feed: "Feed", seconds: float) -> dict[str, Any]:
+def _measure(feed: Feed, seconds: float) -> dict[str, Any]:
     row_counts = _row_counts(feed)
     next(row_counts)
     _take_for(seconds * WARM_UP_SHARE, row_counts)

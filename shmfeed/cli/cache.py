@@ -3,8 +3,11 @@
 from typing import Annotated
 
 import typer
+from humanfriendly import format_size
+from humanfriendly.text import pluralize
 
 from shmfeed.errors import printable
+from shmfeed.storage import cache
 
 
 def command(
@@ -18,10 +21,6 @@ def command(
     It holds copies of data that has no random access, such as CSV and compressed .npz or .mat files. Each is
     made again when it is next needed. One that a running program uses is kept. SHMFEED_CACHE sets the folder.
     """
-    from humanfriendly import format_size
-    from humanfriendly.text import pluralize
-
-    from shmfeed.storage import cache
 
     def total(entries: list[cache.Entry]) -> str:
         return f"{pluralize(len(entries), 'entry', 'entries')}, {format_size(sum(entry.size for entry in entries))}"
@@ -34,5 +33,5 @@ def command(
             print(f"Kept {total(kept)}, in use. End the programs that use them, and run this again.")
         return
     for entry in sorted(entries, key=lambda entry: -entry.size):
-        print(printable(f"{format_size(entry.size):>10}  {entry.label}{'  (stale)' * entry.stale}"))
+        print(printable(f"{format_size(entry.size):>10}  {entry.label}{'  (stale)' if entry.stale else ''}"))
     print(printable(f"{total(entries)}, in {cache.root()}."))

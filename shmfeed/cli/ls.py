@@ -2,8 +2,11 @@
 
 from contextlib import closing
 
+from humanfriendly import format_timespan
+
 from shmfeed import runtime
 from shmfeed.cli import text
+from shmfeed.client.feed import dial
 from shmfeed.errors import ServerError, printable
 
 
@@ -21,21 +24,11 @@ def command() -> None:
 
 
 def _row(name: str) -> tuple[object, ...]:
-    from humanfriendly import format_timespan
-
-    from shmfeed.client.feed import dial
-
     try:
         with closing(dial(name, 0, observer=True)) as connection:
             stats = connection.stats()
     except ServerError as error:
         return name, *"-----", str(error).partition(". ")[0]
-    return (
-        name,
-        stats.pid,
-        len(stats.worker_pids),
-        len(stats.clients),
-        text.size(stats.budget_bytes),
-        stats.batches_served,
-        f"up {format_timespan(round(stats.uptime_seconds), max_units=2)}",
-    )
+    state = f"up {format_timespan(round(stats.uptime_seconds), max_units=2)}"
+    workers, clients = len(stats.worker_pids), len(stats.clients)
+    return name, stats.pid, workers, clients, text.size(stats.budget_bytes), stats.batches_served, state

@@ -3,6 +3,7 @@
 import math
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 
 from shmfeed import nest
@@ -49,8 +50,6 @@ def command(
 
 
 def _values(leaf: Any) -> str:
-    import numpy as np
-
     if not leaf.size:
         return "none"
     if leaf.dtype.kind not in "biuf" and leaf.dtype.name != "bfloat16":
@@ -66,8 +65,6 @@ def _values(leaf: Any) -> str:
 
 def _as_images(leaf: Any) -> Any:
     """Its first rows as (rows, height, width, 3) uint8, or None. Other types are stretched to that."""
-    import numpy as np
-
     if leaf.dtype.kind not in "biuf" or leaf.ndim not in (3, 4) or not leaf.size:
         return None
     images = leaf[:MAX_TILES] if leaf.ndim == 4 else leaf[:MAX_TILES, :, :, None]

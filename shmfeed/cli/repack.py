@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from shmfeed.errors import printable
+from shmfeed.sources.repack import choose, repack
 
 
 def command(
@@ -21,8 +22,6 @@ def command(
     Shards are joined, and values are copied as shmfeed.arrays reads them. The copy gets its name only after
     it has been verified. No existing file is ever overwritten.
     """
-    from shmfeed.sources.repack import choose, repack
-
     columns, left_out = choose(paths[0] if len(paths) == 1 else paths, key, axis)
     for reason in left_out:
         print(printable(f"Left out: {reason}"))

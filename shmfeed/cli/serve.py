@@ -6,16 +6,14 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from shmfeed import runtime
+from shmfeed import launch, runtime
 from shmfeed.cli.target import Memory, Target, Timeout, Workers, takes_target
 from shmfeed.errors import ShmfeedError, printable
-
-if TYPE_CHECKING:
-    from shmfeed.server.control import Settings
+from shmfeed.server.control import Settings
 
 # The log of a server that crashed is evidence for a while, and then litter.
 KEEP_LOG_SECONDS = 7 * 24 * 3600
@@ -39,8 +37,6 @@ def command(
     Name a Pipeline, or a function that returns one. Or give data files, with --shuffle or --no-shuffle.
     SIGTERM, Ctrl-C and `shmfeed stop` end the server cleanly.
     """
-    from shmfeed import launch
-
     runtime.check_name(name)
     settings = launch.configure(target.pipeline(must_choose_order=True), workers, memory, name, timeout)
     if detach:
@@ -53,9 +49,7 @@ def command(
     os.execve(arguments[0], arguments, environment)
 
 
-def _detach(settings: "Settings") -> None:
-    from shmfeed import launch
-
+def _detach(settings: Settings) -> None:
     _sweep_logs(settings.folder)
     log = Path(settings.folder, f"{settings.name}.log")
     # It gets its name only once the server has, so that a refused start spares a running server's log.

@@ -6,17 +6,16 @@ import sys
 import time
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
+from msgspec.structs import asdict
 
 from shmfeed import runtime
 from shmfeed.cli import text, verdict
-from shmfeed.cli.stop import peer_pid
+from shmfeed.client.feed import dial
 from shmfeed.errors import ServerError
-
-if TYPE_CHECKING:
-    from shmfeed.protocol import Stats
+from shmfeed.protocol import Stats
 
 CLEAR_SCREEN = "\x1b[H\x1b[J"
 
@@ -28,20 +27,17 @@ def command(
     interval: Annotated[float, typer.Option(min=0.05, max=86400, help="The seconds to measure for.")] = 1,
 ) -> None:
     """Show a server's rates, memory and clients, and say what the bottleneck is."""
-    from shmfeed.client.feed import dial
-
     name = _only_server() if name is None else name
     with closing(dial(name, 0, observer=True)) as connection:
         after = connection.stats()
         while True:
             time.sleep(interval)
             before, after = after, connection.stats()
-            report = _report(name, before, after, visible=peer_pid(connection.socket) == after.pid)
-            if as_json:
-                print(json.dumps(report), flush=True)
-            else:
-                clear = CLEAR_SCREEN * (watch and sys.stdout.isatty())
-                print(clear + _describe(report) + "\n" * watch, flush=True)
+            report = _report(name, before, after, visible=runtime.peer_of(connection.socket)[0] == after.pid)
+            shown = json.dumps(report) if as_json else _describe(report)
+            if watch and not as_json:
+                shown = f"{CLEAR_SCREEN if sys.stdout.isatty() else ''}{shown}\n"
+            print(shown, flush=True)
             if not watch:
                 return
 
@@ -56,7 +52,7 @@ def _only_server() -> str:
     return names[0]
 
 
-def _memory(stats: "Stats") -> int | None:
+def _memory(stats: Stats) -> int | None:
     """As the budget counts it: anonymous PSS, page tables, and the part of the arena that has been used."""
     try:
         accounts = "".join(
@@ -70,9 +66,7 @@ def _memory(stats: "Stats") -> int | None:
     return stats.arena_touched_bytes + 1024 * sum(map(int, kilobytes))
 
 
-def _report(name: str, before: "Stats", after: "Stats", *, visible: bool) -> dict[str, Any]:
-    from msgspec.structs import asdict
-
+def _report(name: str, before: Stats, after: Stats, *, visible: bool) -> dict[str, Any]:
     seconds = after.uptime_seconds - before.uptime_seconds
     capacity = seconds * max(len(after.worker_pids), 1)
     clients = []
@@ -106,15 +100,9 @@ def _describe(report: dict[str, Any]) -> str:
     summary = [
         ("server", f"{report['name']}, pid {report['pid']}, up {report['uptime_seconds']:,.0f} s"),
         ("memory", f"{size('memory_bytes')} of {size('budget_bytes')}"),
-        (
-            "ring",
-            f"{size('arena_used_bytes')} of {size('arena_bytes')}, {report['batches_ready']} batches ready",
-        ),
+        ("ring", f"{size('arena_used_bytes')} of {size('arena_bytes')}, {report['batches_ready']} batches ready"),
         ("made", f"{made} batches/s"),
-        (
-            "served",
-            f"{served} batches/s, {size('bytes_served_per_second')}/s",
-        ),
+        ("served", f"{served} batches/s, {size('bytes_served_per_second')}/s"),
         ("workers", f"{len(report['worker_pids'])}: {shares}"),
         ("faults", f"{report['skipped']} samples skipped, {report['workers_replaced']} workers replaced"),
     ]

@@ -9,7 +9,9 @@ from typing import Annotated
 import typer
 
 from shmfeed import runtime
+from shmfeed.client.feed import dial
 from shmfeed.errors import ServerError
+from shmfeed.protocol import Stop
 
 
 def command(
@@ -22,17 +24,13 @@ def command(
     """
     with runtime.Folder() as folder:
         with folder.dial(name) or nullcontext() as sock:
-            if sock and (pid := peer_pid(sock)):
+            # The pid is 0 where the server is in another PID namespace.
+            if sock and (pid := runtime.peer_of(sock)[0]):
                 _signal(sock, pid, timeout)
             else:
                 _ask(name, timeout)
         folder.remove(f"{name}.log")
     print(f"Stopped {name}.")
-
-
-def peer_pid(sock: socket.socket) -> int:
-    """0 where the other end is not in this PID namespace."""
-    return runtime.peer_of(sock)[0]
 
 
 def _signal(sock: socket.socket, pid: int, timeout: float) -> None:
@@ -47,9 +45,6 @@ def _signal(sock: socket.socket, pid: int, timeout: float) -> None:
 
 
 def _ask(name: str, timeout: float) -> None:
-    from shmfeed.client.feed import dial
-    from shmfeed.protocol import Stop
-
     with closing(dial(name, 0, observer=True)) as connection:
         connection.send(Stop())
         if not _closes(connection.socket, timeout):

@@ -6,17 +6,23 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
-from shmfeed.errors import UsageError
-
-if TYPE_CHECKING:
-    from shmfeed.client.feed import Feed
-    from shmfeed.pipeline.pipeline import Pipeline
+from shmfeed import launch
+from shmfeed.client.feed import Feed
+from shmfeed.errors import DataError, UsageError, printable
+from shmfeed.formats.signatures import reader_of
+from shmfeed.pipeline.pipeline import Pipeline
+from shmfeed.protocol import View
+from shmfeed.sources.arrays import arrays
+from shmfeed.sources.images import images
+from shmfeed.sources.rows import Rows
+from shmfeed.sources.table import table
+from shmfeed.storage.paths import Paths, expand
 
 BATCH_SIZE = 64
 
@@ -72,15 +78,13 @@ class Target:
     drop_last: Annotated[bool | None, _flag("--drop-last", "Data files: leave out a short last batch.")] = None
     pad: Annotated[int | None, _flag("--pad", "Data files: the value that pads ragged rows.")] = None
 
-    def pipeline(self, *, must_choose_order: bool = False) -> "Pipeline | str":
+    def pipeline(self, *, must_choose_order: bool = False) -> Pipeline | str:
         """A Pipeline, or the text that the server imports one by."""
         if self._names_code():
             self._refuse("a pipeline that is defined in Python", *(field.name for field in fields(self)[1:]))
             return self.source[0]
         if self.shuffle == self.no_shuffle and (self.shuffle or must_choose_order):
             raise UsageError("Give exactly one of --shuffle (to train) and --no-shuffle (to evaluate).")
-        from shmfeed.pipeline.pipeline import Pipeline
-
         return Pipeline(
             self._rows(),
             BATCH_SIZE if self.batch_size is None else self.batch_size,
@@ -108,28 +112,39 @@ class Target:
         if given := [f"--{name.replace('_', '-')}" for name in names if getattr(self, name) is not None]:
             raise UsageError(f"{', '.join(given)} cannot be used with {kind}. Leave that out.")
 
-    def _rows(self) -> Any:
-        import shmfeed
-        from shmfeed.cli.survey import holds_arrays, read_table
-        from shmfeed.formats.detect import UnknownFormatError, opened
-        from shmfeed.formats.images.decoding import EXTENSIONS
-        from shmfeed.storage.paths import expand
-
+    def _rows(self) -> Rows:
         paths = self.source[0] if len(self.source) == 1 else self.source
-        first = expand(paths).paths[0]
-        if os.path.isdir(first) or first.lower().endswith(EXTENSIONS):
-            self._refuse("images", "key", "axis", "option")
-            if self.size is None:
-                raise UsageError(f"{first} is read as images, which need a size. Give one: --size 224 224")
-            return shmfeed.images(paths, size=self.size, mode=self.mode or "rgb")
-        self._refuse("arrays and tables", "size", "mode")
-        with suppress(UnknownFormatError), opened(first) as container:
-            if holds_arrays(container):
-                self._refuse("arrays", "option")
-                return shmfeed.arrays(paths, _one_or_tuple(self.key or []), axis=self.axis)
-        self._refuse("a table", "axis")
-        columns = _one_or_tuple([key.split(",") if "," in key else key for key in self.key or []])
-        return read_table(paths, columns, parse_options(self.option))
+        first, keys = expand(paths).paths[0], self.key or []
+        match reader_of(first):
+            case "images":
+                self._refuse("images", "key", "axis", "option")
+                if self.size is None:
+                    raise UsageError(f"{first} is read as images, which need a size. Give one: --size 224 224")
+                return images(paths, size=self.size, mode=self.mode or "rgb")
+            case "arrays":
+                self._refuse("arrays", "size", "mode", "option")
+                return arrays(paths, _one_or_tuple(keys), axis=self.axis)
+            case "table":
+                self._refuse("a table", "size", "mode", "axis")
+                columns = _one_or_tuple([key.split(",") if "," in key else key for key in keys])
+                return read_table(paths, columns, parse_options(self.option))
+
+
+def read_table(paths: Paths, columns: Any, options: dict[str, Any]) -> Rows:
+    """`table`, with errors whose remedies can be followed on the command line."""
+    known = list(inspect.signature(table).parameters)[2:]
+    if unknown := options.keys() - known:
+        raise UsageError(f"A table has no option {min(unknown)!r}. It has: {', '.join(known)}.")
+    try:
+        return table(paths, columns, **options)
+    except (DataError, UsageError) as error:
+        message = f"{expand(paths).paths[0]} is no array file, and as a table: {error}"
+        if any(f" {name}=" in str(error) for name in known):
+            message += ' Here, give each option as --option "NAME=VALUE".'
+        if " columns=" in str(error):
+            message += " Choose columns with --key, in peek, serve or bench."
+        error.args = (printable(message),)
+        raise
 
 
 def _one_or_tuple(keys: list[Any]) -> Any:
@@ -152,13 +167,7 @@ def takes_target(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @contextmanager
-def private_feed(
-    pipeline: "Pipeline | str", workers: int | None, memory: str | None, timeout: float
-) -> Iterator["Feed"]:
-    from shmfeed import launch
-    from shmfeed.client.feed import Feed
-    from shmfeed.protocol import View
-
+def private_feed(pipeline: Pipeline | str, workers: int | None, memory: str | None, timeout: float) -> Iterator[Feed]:
     # What the user's code prints goes to stderr, so that it cannot get into our output.
     server, connection = launch.spawn(launch.configure(pipeline, workers, memory, None, timeout), owned=True, stdout=2)
     stop = functools.partial(launch.stop, server, connection)

@@ -4,10 +4,9 @@ If no client waits for batches, the model does. Otherwise it is whatever the wor
 unless they are idle too, which leaves the way between them.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from shmfeed.protocol import ClientStats, Stats
+from shmfeed.protocol import ClientStats, Stats
 
 # Taking a batch that is ready is timed as a wait too, so the share is never quite 0.
 STARVED_SHARE = 0.1
@@ -17,6 +16,7 @@ LEAST_STEP_SECONDS = 300e-6
 LEAST_BUSY = 0.4
 SPARE_WORKERS_SHARE = 0.6
 
+#: For each bottleneck: its name in a sentence, what workers are then doing, and the advice.
 CAUSES = {
     "disk": (
         "the disk",
@@ -64,7 +64,7 @@ class Pace(NamedTuple):
         return min(self.waiting_seconds / self.seconds, 1.0) if self.seconds else 0.0
 
 
-def pace(client: "ClientStats", before: "Stats", after: "Stats") -> Pace:
+def pace(client: ClientStats, before: Stats, after: Stats) -> Pace:
     # Clients are told apart by the time of their first batch, since several may have one pid, or none.
     began = after.uptime_seconds - client.seconds
     for old in before.clients:
@@ -77,7 +77,7 @@ def pace(client: "ClientStats", before: "Stats", after: "Stats") -> Pace:
     return Pace(client.batches_served, client.seconds, client.waiting_seconds)
 
 
-def worker_seconds(before: "Stats | None", after: "Stats") -> dict[str, float]:
+def worker_seconds(before: Stats | None, after: Stats) -> dict[str, float]:
     names = {"disk": "disk", "decoding": "decode", "user": "user", "transport": "transport"}
     return {
         cause: max(getattr(after, f"{name}_seconds") - getattr(before, f"{name}_seconds", 0.0), 0.0)
@@ -85,7 +85,7 @@ def worker_seconds(before: "Stats | None", after: "Stats") -> dict[str, float]:
     }
 
 
-def judge(before: "Stats", after: "Stats", *, has_model: bool = True) -> Verdict:
+def judge(before: Stats, after: Stats, *, has_model: bool = True) -> Verdict:
     paces = [each for client in after.clients if (each := pace(client, before, after)).batches]
     if not paces and not after.batches_ready and not any(client.batches_served for client in after.clients):
         return Verdict("none", "No verdict: no client has taken a batch.", "Look again while training runs.")
@@ -93,30 +93,22 @@ def judge(before: "Stats", after: "Stats", *, has_model: bool = True) -> Verdict
     waiting = max((each.waiting_share for each in paces), default=0.0 if after.batches_ready else 1.0)
     stepping = all(each.seconds - each.waiting_seconds > LEAST_STEP_SECONDS * each.batches for each in paces)
     if has_model and stepping and waiting < STARVED_SHARE:
-        return Verdict(
-            "model",
-            f"The bottleneck is the model: it waits for data {waiting:.0%} of the time.",
-            "Loading keeps up, so a faster loader would gain nothing.",
-        )
-    spent, seconds = worker_seconds(before, after), after.uptime_seconds - before.uptime_seconds
-    if slow := not paces or not any(spent.values()):
-        spent = worker_seconds(None, after)
-    total, workers = sum(spent.values()), len(after.worker_pids)
-    if waiting < STARVED_SHARE or not total or (not slow and total / seconds < LEAST_BUSY):
-        return Verdict(
-            "transport",
-            "The bottleneck is the transport: the workers keep up, and the time goes on hand-overs.",
-            CAUSES["transport"][2],
-        )
-    cause = max(spent, key=spent.__getitem__)
+        finding = f"The bottleneck is the model: it waits for data {waiting:.0%} of the time."
+        return Verdict("model", finding, "Loading keeps up, so a faster loader would gain nothing.")
+    spent = worker_seconds(before, after)
+    busy: float | None = sum(spent.values()) / (after.uptime_seconds - before.uptime_seconds)
+    if not paces or not busy:
+        # One task outlasts the interval, so only the totals since the start tell anything.
+        spent, busy = worker_seconds(None, after), None
+    if waiting < STARVED_SHARE or not any(spent.values()) or (busy and busy < LEAST_BUSY):
+        finding = "The bottleneck is the transport: the workers keep up, and the time goes on hand-overs."
+        return Verdict("transport", finding, CAUSES["transport"][2])
+    cause, workers = max(spent, key=spent.__getitem__), len(after.worker_pids)
     name, doing, advice = CAUSES[cause]
-    if not slow and cause != "transport" and total / seconds < SPARE_WORKERS_SHARE * workers > 1:
+    if busy and cause != "transport" and workers > 1 and busy < SPARE_WORKERS_SHARE * workers:
         advice += (
-            f" Only {total / seconds:.1f} of {workers} workers are busy, though: before adding any, "
+            f" Only {busy:.1f} of {workers} workers are busy, though: before adding any, "
             "give more memory, or give a generator shards."
         )
-    return Verdict(
-        cause,
-        f"The bottleneck is {name}: workers spend {spent[cause] / total:.0%} of their busy time {doing}.",
-        advice,
-    )
+    share = spent[cause] / sum(spent.values())
+    return Verdict(cause, f"The bottleneck is {name}: workers spend {share:.0%} of their busy time {doing}.", advice)

@@ -12,6 +12,7 @@ from shmfeed import nest
 from shmfeed.errors import UsageError
 from shmfeed.formats.tables import process, readers
 from shmfeed.formats.tables.request import Field, Key, Request
+from shmfeed.sources.column import Column
 from shmfeed.sources.rows import Rows
 from shmfeed.storage import cache
 from shmfeed.storage.files import StoredFile
@@ -73,9 +74,9 @@ def table(
     label = files[0].path + (f" and {len(files) - 1} more files" if len(files) > 1 else "")
     fill = partial(process.run, request, label=label)
     folder = cache.cached(files, f"table {VERSION} {request}", label, sum(file.size for file in files), fill)
-    found, arrays = readers.open_columns(folder, listing)
-    joined = nest.unflatten(structure, arrays) if fields else dict(zip(found, arrays, strict=True))
-    return Rows.of(joined, kind="table")
+    stored = readers.open_fields(folder, listing.paths)
+    found = [(field, Column.of(shards, ambiguous=listing.ambiguous)) for field, shards in stored]
+    return Rows.of(nest.unflatten(structure, (column for _, column in found)) if fields else dict(found), kind="table")
 
 
 def _listed(given: Any) -> list[Any]:

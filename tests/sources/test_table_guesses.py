@@ -18,7 +18,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import scipy.io
 from numpy.testing import assert_equal
+from PIL import Image
 
 from shmfeed import nest
 from shmfeed.errors import DataError, UsageError
@@ -384,6 +386,9 @@ OTHER_FORMATS = {
     "t.tar.gz": (write_tar, "a tar archive.*Unpack"),
     "gzip.csv": (lambda path: path.write_bytes(gzip.compress(b"a\n1\n")), r"gzip.*\.gz"),
     "t.h5": (write_hdf5, "HDF5.*shmfeed.arrays"),
+    "t.mat": (lambda path: scipy.io.savemat(path, {"a": [1]}), "MATLAB.*shmfeed.arrays"),
+    "t.png": (Image.new("L", (1, 1)).save, "an image.*shmfeed.images"),
+    "t.tif": (Image.new("L", (1, 1)).save, "an image.*shmfeed.images"),
     "t.npy": (lambda path: np.save(path, [1]), "NumPy.*shmfeed.arrays"),
     "t.npz": (lambda path: np.savez(path, a=[1]), "NumPy.*shmfeed.arrays"),
     "t.feather": (FRAME.to_feather, "Arrow.*to_parquet"),
@@ -410,7 +415,9 @@ def test_a_file_of_another_format_is_named_with_what_to_do(tmp_path, name, optio
     assert "encoding" not in str(caught.value)
 
 
-@pytest.mark.parametrize("name", ["PAR1", "PK", "BZh", "ORC", "FEA1", "CDF", "[m]", "{x}", "<id>", "<table_id>"])
+@pytest.mark.parametrize(
+    "name", ["P1 2 3 x", "GIF89a", "PAR1", "PK", "BZh", "ORC", "FEA1", "CDF", "[m]", "{x}", "<id>", "<table_id>"]
+)
 def test_a_header_that_begins_like_another_format_is_read(write, name):
     assert lists(table(write(f"{name},b\n1,2\n", "t.txt"))) == {name: [1], "b": [2]}
 

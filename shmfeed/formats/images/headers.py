@@ -84,7 +84,11 @@ def is_image(path: str) -> bool:
             f"{path} is an image in a format that shmfeed cannot read. Convert it to JPEG, PNG or TIFF, "
             "or choose the other files with a glob, such as FOLDER/**/*.jpg."
         )
-    return bool(_READABLE_START.match(start))
+    return starts_as_image(start)
+
+
+def starts_as_image(head: bytes) -> bool:
+    return bool(_READABLE_START.match(head))
 
 
 def is_extra(path: str) -> bool:

@@ -10,9 +10,7 @@ import numpy as np
 from shmfeed.formats.array import AnyArray, Array, CorruptError, Indices
 from shmfeed.formats.contiguous import Contiguous
 from shmfeed.formats.tables.request import CONTENTS, Contents, Field
-from shmfeed.sources.column import Column
 from shmfeed.storage.files import StoredFile, storage_failure
-from shmfeed.storage.paths import Listing
 
 
 class Text(Array):
@@ -51,15 +49,15 @@ class WithMalformed(Array):
         self.stored.read_into(rows - before, out)
 
 
-def open_columns(folder: Path, listing: Listing) -> tuple[list[Field], list[Column]]:
-    """Each file is a shard, so that sliding samples and paired shards respect its ends."""
+def open_fields(folder: Path, paths: list[str]) -> list[tuple[Field, list[Array]]]:
+    """Each field with a shard for each file, so that sliding samples and paired shards respect a file's ends."""
     contents = msgspec.json.decode((folder / CONTENTS).read_bytes(), type=Contents)
-    columns, all_gaps = [], [np.array(shard.gaps, np.int64) for shard in contents.shards]
+    fields, all_gaps = [], [np.array(shard.gaps, np.int64) for shard in contents.shards]
     for index, field in enumerate(contents.fields):
         file, dtype = StoredFile.at(str(folder / str(index))), np.dtype(contents.dtypes[index])
         heap = StoredFile.at(f"{file.path}.text") if dtype.hasobject else None
         shape, shards, first = contents.row_shapes[index], [], 0
-        for path, shard, gaps in zip(listing.paths, contents.shards, all_gaps, strict=True):
+        for path, shard, gaps in zip(paths, contents.shards, all_gaps, strict=True):
             label = f"{path}[{field!r:.60}]"
             if heap:
                 array: Array = Text(file, heap, label, first, shard.rows)
@@ -68,5 +66,5 @@ def open_columns(folder: Path, listing: Listing) -> tuple[list[Field], list[Colu
             shards.append(WithMalformed(array, shard.malformed) if shard.malformed else array)
             shards[-1].path, shards[-1].gaps = path, gaps
             first += shard.rows
-        columns.append(Column.of(shards, ambiguous=listing.ambiguous))
-    return contents.fields, columns
+        fields.append((field, shards))
+    return fields
