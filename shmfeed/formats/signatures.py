@@ -7,7 +7,7 @@ from typing import Literal
 
 from shmfeed.errors import DataError
 from shmfeed.formats.detect import UnknownFormatError, opened
-from shmfeed.formats.images.headers import READABLE, extension, starts_as_image
+from shmfeed.formats.images.names import READABLE, extension, starts_as_image
 from shmfeed.formats.npy import Npz
 
 _REWRITE = "Load it with {}, and save it with to_parquet()"

@@ -1,29 +1,29 @@
 """Finds image files and their classes."""
 
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from shmfeed.errors import DataError, UsageError
 from shmfeed.formats.array import Indices
-from shmfeed.formats.images.headers import READABLE, extension, is_extra, is_image
+from shmfeed.formats.images.names import is_extra, is_image, stem
 from shmfeed.storage.files import StoredFiles
-from shmfeed.storage.paths import Listing
+from shmfeed.storage.paths import Listing, Paths, expand, natural_key
 
 # Archivers, file servers and Python leave these, and as classes they would shift the labels.
 LITTER = frozenset({"__MACOSX", "@eaDir", "__pycache__"})
-_DIGITS = re.compile(r"\d+")
+#: A list of names, False for none, or None for a folder's subfolders.
+Classes: TypeAlias = list[str] | Literal[False] | None
 
 
 class ImageFiles(StoredFiles, Sequence[str]):
     """As a sequence, the names that pair them: relative paths without extensions."""
 
     def __getitem__(self, row: Any) -> Any:
-        return _stem(self.relative(range(len(self))[row]))
+        return stem(self.relative(range(len(self))[row]))
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
@@ -38,16 +38,37 @@ class Found:
     labels: Indices = field(default_factory=lambda: np.empty(0, np.int64))
     #: See `Listing.ambiguous`.
     ambiguous: str | None = None
+    #: The folder, glob or path that was given, or None for a list.
+    pattern: str | None = None
 
 
-def in_folder(root: str, classes: list[str] | Literal[False] | None) -> Found:
+def find(given: Paths, classes: Classes) -> Found:
+    listing = expand(given)
+    if not isinstance(given, str | os.PathLike):
+        return _in_listing(listing, classes)
+    pattern = os.path.abspath(os.path.expanduser(given))
+    if os.path.isdir(pattern):
+        found = _in_folder(pattern, classes)
+    else:
+        found = _in_listing(listing if listing.paths == [pattern] else _images_among(listing, pattern), classes)
+    found.pattern = pattern
+    return found
+
+
+def _images_among(matches: Listing, pattern: str) -> Listing:
+    if paths := list(filter(is_image, matches.paths)) or list(filter(is_extra, matches.paths)):
+        return Listing(paths, matches.ambiguous)
+    raise DataError(f"{pattern} matches no image files. Give their folder, or a pattern like photos/*.jpg.")
+
+
+def _in_folder(root: str, classes: Classes) -> Found:
     for wanted in (is_image, is_extra):
         if (found := _search(root, classes, wanted)).files:
             return found
     raise DataError(f"{root} holds no images. For other files, give a glob: FOLDER/*.npy")
 
 
-def _search(root: str, classes: list[str] | Literal[False] | None, wanted: Callable[[str], bool]) -> Found:
+def _search(root: str, classes: Classes, wanted: Callable[[str], bool]) -> Found:
     found = Found(ImageFiles(root))
     files, folders = _entries(root)
     if classes is False or (classes is None and not folders):
@@ -57,7 +78,7 @@ def _search(root: str, classes: list[str] | Literal[False] | None, wanted: Calla
         counts = [_add_tree(found, name + "/", wanted) if name in folders else 0 for name in found.classes]
         found.labels = np.repeat(np.arange(len(counts)), counts)
         filled = [name + "/" for name, count in zip(found.classes, counts, strict=True) if count]
-        if not filled == sorted(filled) == sorted(filled, key=_natural):
+        if not filled == sorted(filled) == sorted(filled, key=natural_key):
             found.ambiguous = root
         if classes is None and (loose := [name for name in files if wanted(found.files.root + name)]):
             if not filled:
@@ -69,7 +90,7 @@ def _search(root: str, classes: list[str] | Literal[False] | None, wanted: Calla
     return found
 
 
-def in_listing(listing: Listing, classes: list[str] | Literal[False] | None) -> Found:
+def _in_listing(listing: Listing, classes: Classes) -> Found:
     """With `classes`, each file's class is the name of the folder that it is in."""
     parents = {os.path.dirname(path) for path in listing.paths}
     found = Found(ImageFiles(os.path.commonpath(list(parents))), classes or None, ambiguous=listing.ambiguous)
@@ -106,7 +127,7 @@ def _add_tree(found: Found, prefix: str, wanted: Callable[[str], bool]) -> int:
     files = found.files
     plain = sorted(name for name in _walk(files.root, prefix, ()) if wanted(files.root + name))
     # Extensions are left out of the order, so that images and their masks sort alike.
-    natural = sorted(plain, key=lambda name: _natural(_stem(name)))
+    natural = sorted(plain, key=lambda name: natural_key(stem(name)))
     if natural != plain:
         found.ambiguous = os.path.dirname(files.root)
     for name in natural:
@@ -139,12 +160,3 @@ def _entries(folder: str) -> tuple[list[str], set[str]]:
     except OSError as error:
         raise DataError(f"Cannot list {folder}: {error.strerror}. Check the folder.") from None
     return names, folders
-
-
-def _stem(name: str) -> str:
-    return name.rpartition(".")[0] if extension(name) in READABLE else name
-
-
-def _natural(name: str) -> str:
-    """The order of `in_natural_order` as one string, which is several times quicker to make and to sort."""
-    return _DIGITS.sub(lambda digits: "\0" + digits[0].zfill(24), name)

@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 
 import shmfeed
 from shmfeed.errors import DataError, UsageError
-from shmfeed.formats.images import decoding as image_decoding
+from shmfeed.formats.images import decoding
 from shmfeed.sources.images import images
 from shmfeed.sources.rows import rows
 from shmfeed.storage.files import SourceChangedError
@@ -417,10 +417,25 @@ def test_a_mask_never_lies_across_its_turned_image(tmp_path, drawn_upright, tagg
     pictures, masks = images(tmp_path / "images", size=(8, 8)), images(tmp_path / "masks", size=(8, 8), mode="mask")
     pair = rows((pictures[1:], masks[1:]))
     if drawn_upright == tagged:
-        with pytest.raises(UsageError, match=rf"b\.jpg and its mask .*b\.{extension} lie across"):
-            read(pair, 1)
+        for _ in ("before the picture has been read", "after it"):
+            with pytest.raises(UsageError, match=rf"b\.jpg and its mask .*b\.{extension} lie across"):
+                read(pair, 1)
+            read(pair)
     else:
         assert distance(read(pair), read(pair, 1)) < 8
+
+
+def test_a_picture_that_was_just_read_is_not_opened_again_for_its_mask(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    picture = save(tmp_path / "a.jpg", scene(20, 30), exif=exif)
+    # Pillow cannot open a TIFF of float64.
+    (tmp_path / "a.tif").write_bytes(image_files.tiff(np.ones((20, 30, 1)), 64))
+    pair = rows((images([picture], size=(2, 2)), images([tmp_path / "a.tif"], size=(2, 2), mode="mask")))
+    read(pair)
+    picture.unlink()
+    with pytest.raises(UsageError, match="lie across"):
+        read(pair, 1)
 
 
 def test_a_mask_is_not_held_against_the_image_of_another_pair(tmp_path):
@@ -504,7 +519,7 @@ def test_no_truncated_jpeg_is_filled_in(tmp_path, pixels, mode, progressive, end
 
 def test_a_jpeg_decoder_that_disagrees_with_pillow_is_caught_for_each_layout(tmp_path, monkeypatch):
     full, halved = (save(tmp_path / f"{each}.jpg", scene(64, 64), subsampling=each) for each in (0, 2))
-    monkeypatch.setattr(image_decoding, "_compared", set())
+    monkeypatch.setattr(decoding, "_compared", set())
     assert distance(read(images([full], size=(64, 64)))[0], scene(64, 64)) < 2
     decode = simplejpeg.decode_jpeg
     monkeypatch.setattr(simplejpeg, "decode_jpeg", lambda data, colours, **options: decode(data, "BGR", **options))

@@ -1,58 +1,30 @@
-"""One image file to one row. Pillow reads headers and most formats, simplejpeg JPEG; OpenCV resizes."""
+"""One picture to one row. Pillow reads headers and most formats, simplejpeg JPEG; OpenCV resizes."""
 
-import io
 import re
 from functools import cache
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from shmfeed.errors import UsageError, import_extra
 from shmfeed.formats.array import AnyArray
-from shmfeed.formats.images import masks as image_masks
-from shmfeed.formats.images.headers import (
-    BITS,
-    ORIENTATION,
-    READABLE,
-    SAMPLE_FORMAT,
-    mended,
-    open_image,
-    opencv,
-    pillow,
-)
-from shmfeed.formats.images.masks import MaskType
+from shmfeed.formats.images import headers
+from shmfeed.formats.images.headers import BITS, ORIENTATION, SAMPLE_FORMAT, bytes_at, opencv, pillow
+from shmfeed.formats.images.orientation import Stance, fill_upright
 
-EXTENSIONS = tuple(sorted(READABLE))
 # Bilinear sampling skips pixels once it shrinks by more than 2. A little more keeps 500 to 224 in one step.
 MAX_BILINEAR = 2.3
 # Pages of the libraries' state that a forked worker writes to.
 LIBRARY_BYTES = 2 << 20
 # Builds of libjpeg differ by a level or two. A wrong colour space or scale differs by dozens.
 MAX_MEAN_DIFFERENCE = 8
-
-# For each EXIF orientation: whether the axes swap, and then the step along rows and along columns.
-_TURNS = {
-    2: (False, 1, -1),
-    3: (False, -1, -1),
-    4: (False, -1, 1),
-    5: (True, 1, 1),
-    6: (True, 1, -1),
-    7: (True, -1, -1),
-    8: (True, -1, 1),
-}
+JPEG_FORMATS = ("JPEG", "MPO")
 # libjpeg's words for lost pixels, which Pillow would fill in without a sign.
 _DAMAGED = re.compile("premature end of data|bad Huffman|bad arithmetic|instead of RST")
-# Heap for each pixel: Pillow's copy, a converted one, and two on the way to NumPy. These decoders add their own.
+# A pixel usually takes Pillow's copy, a converted one, and two on the way to NumPy. These decoders add their own.
 _PIXEL_BYTES = {"WEBP": 26, "AVIF": 32, "JPEG2000": 40}
 #: The layouts of JPEG that this process has compared with Pillow.
 _compared: set[tuple[Any, ...]] = set()
-
-
-class Header(NamedTuple):
-    #: The most heap that decoding it takes.
-    scratch_bytes: int
-    format: str
-    mask_type: MaskType | None = None
 
 
 @cache
@@ -66,12 +38,42 @@ def load_libraries(rare_formats: bool) -> None:
         pillow().init()
 
 
-def _is_jpeg(image: Any) -> bool:
-    return image.format in ("JPEG", "MPO")
+class Picture:
+    """A file whose header has been read. A bad file raises whatever its decoder raises."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self.file, self.image = file, headers.open_image(file)
+        self.format, self.stance = self.image.format, Stance.of(self.image)
+
+    def heap_bytes(self, size: tuple[int, int]) -> int:
+        """The most that decoding it takes."""
+        if not _is_plain_jpeg(self.image):
+            return heap_bytes(self.image)
+        # The image and its halved copies, at the scale that an image of much the same size might need.
+        scale = max(_jpeg_divisor(self.image, max(size), max(size)) // 2, 1)
+        return heap_bytes(self.image, 6 / scale**2)
+
+    def read_into(self, out: AnyArray) -> None:
+        """Fill `out`, of shape (height, width, channels)."""
+        self.image = headers.mended(self.image, self.file)
+        if self.format == "TIFF":
+            # Pillow turns a TIFF upright as it loads it, and then drops the tag.
+            self.image.load()
+        fill_upright(out, self.image.getexif().get(ORIENTATION), self._fill)
+
+    def _fill(self, out: AnyArray) -> None:
+        pixels = _jpeg_pixels(self.image, bytes_at(self.file, 0, -1), out) if self.format in JPEG_FORMATS else None
+        _resize(_pillow_pixels(self.image, out) if pixels is None else pixels, out)
+
+
+def heap_bytes(image: Any, pixel_bytes: float = 14) -> int:
+    # A progressive JPEG holds every coefficient until its last scan.
+    coefficients = 8 if image.info.get("progressive") else 0
+    return int(image.width * image.height * (_PIXEL_BYTES.get(image.format, pixel_bytes) + coefficients))
 
 
 def _is_plain_jpeg(image: Any) -> bool:
-    return _is_jpeg(image) and image.mode in ("RGB", "L")
+    return image.format in JPEG_FORMATS and image.mode in ("RGB", "L")
 
 
 def _jpeg_divisor(image: Any, height: int, width: int) -> int:
@@ -84,56 +86,10 @@ def _jpeg_divisor(image: Any, height: int, width: int) -> int:
     return 1
 
 
-def read_header(file: BinaryIO, file_bytes: int, size: tuple[int, int], mask: bool) -> Header:
-    stored = image_masks.open_mask(file) if mask else None
-    if isinstance(stored, image_masks.WideTiff):
-        # OpenCV's strips and its result, and that in our order of channels, with alpha.
-        heap = 3 * stored.pixels * (stored.channels + 1) * stored.bits // 8
-        return Header(heap + 2 * file_bytes, "TIFF", stored.type())
-    image = stored.image if stored else open_image(file)
-    pixels = image.width * image.height
-    if _is_plain_jpeg(image) and not mask:
-        # The image and its halved copies, at the scale that an image of much the same size might need.
-        heap = 6 * pixels // max(_jpeg_divisor(image, max(size), max(size)) // 2, 1) ** 2
-    else:
-        heap = pixels * _PIXEL_BYTES.get(image.format, 7 if mask and image.mode in "1LP" else 14)
-        heap *= 2 if stored and stored.cut_down else 1
-    # A progressive JPEG holds every coefficient until its last scan.
-    heap += 8 * pixels * bool(image.info.get("progressive"))
-    return Header(heap + 2 * file_bytes, image.format, stored.type() if stored else None)
-
-
-def decode_into(data: bytes, out: AnyArray, mask: bool) -> None:
-    """Fill `out`, of shape (height, width, channels). A bad file raises whatever its decoder raises."""
-    file = io.BytesIO(data)
-    if mask:
-        stored = image_masks.open_mask(file)
-        if isinstance(stored, image_masks.Mask) and _is_jpeg(stored.image):
-            _refuse_lost_pixels(data)
-        values, orientation = stored.read()
-        values = values[..., : stored.channels]
-    else:
-        image = mended(open_image(file), file)
-        if image.format == "TIFF":
-            # Pillow turns a TIFF upright as it loads it, and then drops the tag.
-            image.load()
-        orientation = image.getexif().get(ORIENTATION)
-    turn = _TURNS.get(orientation or 1)
-    # Turning after the resize moves fewer pixels.
-    target = out if turn is None else np.empty((out.swapaxes(0, 1) if turn[0] else out).shape, out.dtype)
-    if mask:
-        image_masks.pick_into(values, stored.palette, target)
-    else:
-        pixels = _jpeg_pixels(image, data, target) if _is_jpeg(image) else None
-        _resize(_pillow_pixels(image, target) if pixels is None else pixels, target)
-    if turn is not None:
-        out[...] = (target.swapaxes(0, 1) if turn[0] else target)[:: turn[1], :: turn[2]]
-
-
 def _jpeg_pixels(image: Any, data: bytes, target: AnyArray) -> AnyArray | None:
     """None where the file is unusual, and so for Pillow to judge."""
     if not _is_plain_jpeg(image):
-        _refuse_lost_pixels(data)
+        refuse_lost_pixels(data)
         return None
     height, width, channels = target.shape
     divisor = _jpeg_divisor(image, height, width)
@@ -161,7 +117,7 @@ def _turbo_pixels(data: bytes, colours: str, **options: Any) -> AnyArray | None:
     return pixels
 
 
-def _refuse_lost_pixels(data: bytes) -> None:
+def refuse_lost_pixels(data: bytes) -> None:
     """For a JPEG that Pillow will read. The smallest scale is the quickest, and finds them all."""
     _turbo_pixels(data, "RGB", min_height=1, min_width=1)
 
@@ -206,5 +162,5 @@ def _resize(pixels: AnyArray, out: AnyArray) -> None:
             smaller = min(columns, width), min(rows, height)
             pixels = cv2.resize(pixels, smaller, interpolation=cv2.INTER_AREA)
         else:
-            pixels = cv2.resize(pixels, (columns >> wide, rows >> tall))
+            pixels = cv2.resize(pixels, (columns // 2 if wide else columns, rows // 2 if tall else rows))
     cv2.resize(pixels, (width, height), out)

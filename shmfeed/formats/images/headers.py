@@ -1,20 +1,12 @@
-"""Which files are images, and opening one with Pillow."""
+"""Opens an image file with Pillow, and mends the headers that it would misread."""
 
-import os
-import re
-from contextlib import suppress
 from functools import cache
 from typing import Any, BinaryIO
 
 import numpy as np
 
-from shmfeed.errors import DataError, import_extra
+from shmfeed.errors import import_extra
 from shmfeed.formats.array import AnyArray
-
-
-def _extensions(names: str) -> frozenset[str]:
-    return frozenset("." + name for name in names.split())
-
 
 # Pillow knows more, and hands some of them to outside programs.
 COMMON_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
@@ -22,33 +14,6 @@ COMMON_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
 PICTURE_FORMATS = ("DDS", "BLP", "ICNS", "CUR", "ICO", "XPM", "IM")
 # Their plugins are slow to import. TGA has no signature, so it comes last.
 RARE_FORMATS = ("AVIF", "JPEG2000", "QOI", "PCX", "SGI", "SUN", "PSD", "DIB", "XBM", "MSP", *PICTURE_FORMATS, "TGA")
-_COMMON = _extensions("jpg jpeg jfif png webp bmp tif tiff gif pgm ppm")
-READABLE = _COMMON | _extensions(
-    "jpe jif pjpeg mpo apng dib pbm pnm pfm avif jp2 j2k j2c jpc jpf jpx qoi pcx sgi ras sr psd xbm msp dds blp "
-    "icns cur ico xpm im tga icb vda vst"
-)
-# Many cameras' raw files look like a TIFF, of which Pillow would read the thumbnail.
-UNREADABLE = _extensions(
-    "heic heif hif jxl jxr exr pam xcf psb dcx dcm dicom fits svs ndpi dng cr2 cr3 crw nef nrw arw orf rw2 raf pef srw"
-)
-# Icons, cursors and depth maps lie beside photos, so they are read only where there is nothing else.
-EXTRAS = _extensions("ico icns cur xbm xpm pfm")
-# Other programs use these for files that are no images.
-_SHARED = _extensions("sr ras im msp dds blp icb vda vst")
-# These are never opened: what usually lies beside images, and then backups, thumbnails and overviews of them.
-CLUTTER = _extensions(
-    "txt json jsonl xml csv tsv yaml yml md html pdf ini db log py ipynb npy npz pt pkl mat h5 pts xmp zip gz tar "
-    "svg eps wmf emf bak backup orig old tmp part crdownload thm ovr msk"
-)
-# How a file with any other name is known for an image.
-_READABLE_START = re.compile(
-    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0{4}|II[*+]\0|MM\0[*+]|P[1-6]\s+(#|\d+\s+\d+\s)|"
-    rb"....ftypavi[fs]|\0\0\0\x0cjP  |\xff\x4f\xff\x51|qoif|8BPS\0\x01|DDS \x7c|\x01\xda[\0\x01][\x01\x02]",
-    re.DOTALL,
-)
-_UNREADABLE_START = re.compile(
-    rb"....ftyp(hei[cx]|mif1|crx )|\0\0\0\x0cJXL |v/1\x01|#\?(RADIANCE|RGBE)|.{128}DICM", re.DOTALL
-)
 # Below Pillow's own limit, so that there is one limit and one message.
 MAX_PIXELS = 150_000_000
 
@@ -61,80 +26,6 @@ _NATIVE_ORDER = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
 
 class UnknownTiffError(ValueError):
     """Pillow makes nothing of a TIFF's header."""
-
-
-def extension(name: str) -> str:
-    return name[name.rfind(".") :].lower() if "." in name else ""
-
-
-def is_image(path: str) -> bool:
-    """Whether a file is an image. For one that we cannot read, it raises DataError."""
-    ending = extension(path)
-    if ending in _COMMON:
-        return True
-    if ending in EXTRAS or ending in CLUTTER or _is_backup(path):
-        return False
-    if (ending in UNREADABLE or ending == ".psd") and _was_exported(path):
-        return False
-    if ending in READABLE:
-        return ending not in _SHARED or (os.path.isfile(path) and _opens(path))
-    start = b"" if ending in UNREADABLE else _start_of(path)
-    if ending in UNREADABLE or _UNREADABLE_START.match(start):
-        raise DataError(
-            f"{path} is an image in a format that shmfeed cannot read. Convert it to JPEG, PNG or TIFF, "
-            "or choose the other files with a glob, such as FOLDER/**/*.jpg."
-        )
-    return starts_as_image(start)
-
-
-def starts_as_image(head: bytes) -> bool:
-    return bool(_READABLE_START.match(head))
-
-
-def is_extra(path: str) -> bool:
-    return extension(path) in EXTRAS
-
-
-def _is_backup(path: str) -> bool:
-    """Whether its name is that of an image beside it, and then a suffix, as in 0.jpg.1."""
-    endings = re.finditer(r"\.[^\W_]+(?=[^/]+$)", path)
-    copies = (ending[0].lower() in READABLE and os.path.exists(path[: ending.end()]) for ending in endings)
-    return path.endswith(("~", "_original")) or any(copies)
-
-
-def _was_exported(path: str) -> bool:
-    """Whether a picture of the same name lies beside it, as a camera's JPEG does beside its raw file."""
-    stem = os.path.splitext(path)[0]
-    return any(os.path.exists(stem + ending) or os.path.exists(stem + ending.upper()) for ending in _COMMON)
-
-
-def _opens(path: str) -> bool:
-    """Whether Pillow knows its header. Any other failure is reported when it is read."""
-    with suppress(Exception), open(path, "rb") as file:
-        try:
-            _identify(file)
-        except ValueError:
-            return False
-    return True
-
-
-def _start_of(path: str) -> bytes:
-    if os.path.exists(path) and not os.path.isfile(path):
-        return b""
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read(132)
-    except OSError as error:
-        if _is_stray(path):
-            return b""
-        # A broken link may stand for a whole class on a disk that is not mounted, whose loss would shift the labels.
-        raise DataError(f"Cannot tell whether {path} is an image: {error.strerror}. Mend or remove it.") from None
-
-
-def _is_stray(path: str) -> bool:
-    """Whether what cannot be opened is named as another kind of file, or is only a second name for a neighbour."""
-    named = re.search(r"(\.[a-z]{2,4}|/latest)$", path)
-    return bool(named) or (os.path.islink(path) and "/" not in os.readlink(path).rstrip("/"))
 
 
 @cache
@@ -154,7 +45,7 @@ def opencv() -> Any:
 def open_image(file: BinaryIO) -> Any:
     """Read the header alone."""
     try:
-        image = _identify(file)
+        image = identify(file)
     except pillow().DecompressionBombError:
         raise ValueError(f"its header claims more than the limit of {MAX_PIXELS:,} pixels") from None
     check_size(image.width, image.height)
@@ -163,7 +54,7 @@ def open_image(file: BinaryIO) -> Any:
     return image
 
 
-def _identify(file: BinaryIO) -> Any:
+def identify(file: BinaryIO) -> Any:
     try:
         return pillow().open(file, formats=COMMON_FORMATS)
     except pillow().UnidentifiedImageError:
@@ -227,27 +118,6 @@ def mended(image: Any, file: BinaryIO) -> Any:
             grey = np.atleast_3d(read_with_opencv(file))[..., 0]
             return pillow().fromarray(grey != 0 if image.mode == "1" else grey)
     return image
-
-
-def lies_across(mask_file: BinaryIO, picture_path: str) -> bool:
-    """Whether an EXIF tag gives a picture or its mask a quarter turn that leaves one wide and the other tall."""
-    try:
-        with open(picture_path, "rb") as file:
-            picture_turned, picture_width = _stance(open_image(file))
-        mask_turned, mask_width = _stance(open_image(mask_file))
-    except Exception:
-        # A bad picture is reported where it is read.
-        return False
-    return (picture_turned or mask_turned) and picture_width * mask_width < 0
-
-
-def _stance(image: Any) -> tuple[bool, int]:
-    """Whether it gets a quarter turn, and by how much it is then wider than tall."""
-    # Pillow would decode a whole PNG to look for a tag.
-    tagged = "exif" in image.info or image.format == "TIFF"
-    turned = tagged and image.getexif().get(ORIENTATION) in (5, 6, 7, 8)
-    # It gives a TIFF's size as it is after the turn.
-    return turned, (image.width - image.height) * (-1 if turned and image.format != "TIFF" else 1)
 
 
 def raw_mode(image: Any) -> str:

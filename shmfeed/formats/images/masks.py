@@ -6,16 +6,19 @@ OpenCV.
 """
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from shmfeed.errors import UsageError
+from shmfeed.errors import DataError, UsageError
 from shmfeed.formats.array import AnyArray
-from shmfeed.formats.images import headers as formats
+from shmfeed.formats.images import decoding, headers
 from shmfeed.formats.images.headers import BITS, HEIGHT, PHOTOMETRIC, PLANAR, SAMPLE_FORMAT, SAMPLES, WIDTH, bytes_at
+from shmfeed.formats.images.orientation import QUARTER_TURNS, Stance, fill_upright
 
 # Masks of several types are all given the first of these that any has.
 _TYPES = ("f8", "f4", "u4", "i4", "u2", "i1", "u1")
@@ -35,54 +38,85 @@ def common_type(types: Sequence[MaskType]) -> tuple[int, np.dtype[Any]]:
     return min((each.channels for each in types), default=1), np.dtype(dtype)
 
 
-def drawn_in_alpha(paths: Iterable[str]) -> str | None:
-    """A file whose alpha varies, if every file is of one colour. One alone may be a tile with a hole in its data."""
-    found = None
+class Mask(ABC):
+    """A file whose header has been read. A bad file raises whatever its decoder raises."""
+
+    format: str
+    stance: Stance
+    #: Without alpha.
+    channels: int
+    has_alpha: bool
+    palette = False
+
+    @abstractmethod
+    def type(self) -> MaskType: ...
+
+    @abstractmethod
+    def heap_bytes(self, size: tuple[int, int]) -> int:
+        """The most that decoding it takes."""
+
+    @abstractmethod
+    def read(self) -> tuple[AnyArray, int | None]:
+        """The values, as (height, width, channels and any alpha), and the EXIF orientation still to be applied."""
+
+    def read_into(self, out: AnyArray) -> None:
+        values, orientation = self.read()
+        fill_upright(out, orientation, partial(_pick_into, values[..., : self.channels], self.palette))
+
+
+def refuse_drawn_in_alpha(paths: Iterable[str]) -> None:
+    """Raise if every file is of one colour, and an alpha varies. One alone may be a tile with a hole in its data."""
+    drawn = None
     for path in paths:
         # A bad file is reported when it is read.
         with suppress(Exception), open(path, "rb") as file:
             mask = open_mask(file)
             if not mask.has_alpha:
-                return None
+                return
             values = mask.read()[0]
             varies = (values != values[0, 0]).any(axis=(0, 1))
             if varies[: mask.channels].any():
-                return None
-            found = path if varies.any() else found
-    return found
+                return
+            drawn = path if varies.any() else drawn
+    if drawn:
+        raise DataError(
+            f"{drawn} and the masks with it are each of one colour, and drawn in the alpha channel, which is "
+            "dropped. Save that channel as a grey image."
+        )
 
 
-def open_mask(file: BinaryIO) -> "Mask | WideTiff":
-    """Read the header alone."""
+def open_mask(file: BinaryIO) -> Mask:
     try:
-        image = formats.open_image(file)
-    except formats.UnknownTiffError:
+        image = headers.open_image(file)
+    except headers.UnknownTiffError:
         return WideTiff(file)
-    mask = Mask(image, file)
+    mask = PillowMask(image, file)
     return WideTiff(file) if image.format == "TIFF" and mask.cut_down else mask
 
 
-class Mask:
-    """A file that Pillow opens."""
-
+class PillowMask(Mask):
     def __init__(self, image: Any, file: BinaryIO) -> None:
-        if image.format in formats.PICTURE_FORMATS:
+        if image.format in headers.PICTURE_FORMATS:
             raise ValueError(f"the stored values of {image.format} files cannot be read. Save the mask as PNG")
         self.image, self.file = image, file
-        self.pixels = image.width * image.height
+        self.format, self.stance = image.format, Stance.of(image)
         self.palette = image.mode in ("P", "PA")
         self.has_alpha = image.mode in ("LA", "PA", "RGBA")
         self.bits = _bits_of(image, file)
         self.cut_down = self.bits > 8 and image.mode[0] not in "IF"
         grey = image.mode[0] in "1LPIF" and image.mode != "LAB"
         # Pillow opens a PNG of 16-bit grey and alpha as RGBA.
-        self.channels = 1 if grey or formats.raw_mode(image) == "LA;16B" else 4 if image.mode == "CMYK" else 3
+        self.channels = 1 if grey or headers.raw_mode(image) == "LA;16B" else 4 if image.mode == "CMYK" else 3
 
     def type(self) -> MaskType:
         dtype = {"F": "f4", "I": "i4"}.get(self.image.mode, "u2" if self.bits > 8 else "u1")
         if (other := self._other_sign()) and not _fits(self.read()[0], dtype):
             dtype = other
         return MaskType(self.channels, dtype)
+
+    def heap_bytes(self, size: tuple[int, int]) -> int:
+        heap = decoding.heap_bytes(self.image, 7 if self.image.mode in ("1", "L", "P") else 14)
+        return 2 * heap if self.cut_down else heap
 
     def _other_sign(self) -> str | None:
         """The file's type, where Pillow reads its bits into one of the other sign."""
@@ -91,8 +125,9 @@ class Mask:
         return {(8, 2): "i1", (32, 1): "u4"}.get((self.bits, self.image.tag_v2.get(SAMPLE_FORMAT, (1,))[0]))
 
     def read(self) -> tuple[AnyArray, int | None]:
-        """The values, as (height, width, channels and any alpha), and the EXIF orientation still to be applied."""
         image = self.image
+        if image.format in decoding.JPEG_FORMATS:
+            decoding.refuse_lost_pixels(bytes_at(self.file, 0, -1))
         if image.format in ("GIF", "PNG", "WEBP", "AVIF") and image.is_animated:
             raise ValueError("it has several frames, and a mask is one image. Save each frame to a file of its own")
         if image.format == "PPM" and image.mode not in ("1", "F"):
@@ -104,14 +139,14 @@ class Mask:
         if image.format == "GIF" and self.palette:
             _refuse_renumbered(image, values)
         # Pillow has turned a TIFF upright, and dropped the tag.
-        return values, image.getexif().get(formats.ORIENTATION)
+        return values, image.getexif().get(headers.ORIENTATION)
 
     def _pillow_values(self) -> AnyArray:
-        packing, other_sign = formats.raw_mode(self.image), self._other_sign()
+        packing, other_sign = headers.raw_mode(self.image), self._other_sign()
         if packing.startswith("RGBa"):
             # It would divide the colours by their alpha.
-            formats.unpack_as(self.image, packing.replace("a", "A"))
-        image = formats.mended(self.image, self.file)
+            headers.unpack_as(self.image, packing.replace("a", "A"))
+        image = headers.mended(self.image, self.file)
         values: AnyArray = np.atleast_3d(np.asarray(image))
         if image.mode == "1":
             values = (values.view(np.uint8) != 0).view(np.uint8)
@@ -127,17 +162,19 @@ class Mask:
         return values.view(other_sign) if other_sign else values
 
 
-class WideTiff:
+class WideTiff(Mask):
     """A TIFF whose pixels are too wide for Pillow: colour in 16 or 32 bits, or float64."""
 
-    palette = False
+    format = "TIFF"
 
     def __init__(self, file: BinaryIO) -> None:
-        tags = formats.tiff_tags(file)
+        tags = headers.tiff_tags(file)
         if WIDTH not in tags or HEIGHT not in tags:
             raise ValueError("its TIFF header is truncated or damaged")
-        formats.check_size(tags[WIDTH], tags[HEIGHT])
+        headers.check_size(tags[WIDTH], tags[HEIGHT])
         self.file, self.pixels = file, tags[WIDTH] * tags[HEIGHT]
+        turned, wider_by = tags.get(headers.ORIENTATION) in QUARTER_TURNS, tags[WIDTH] - tags[HEIGHT]
+        self.stance = Stance(turned, -wider_by if turned else wider_by)
         self.bits, samples = tags.get(BITS, (1,))[0], tags.get(SAMPLES, 1)
         self.channels, self.has_alpha = 1 if samples == 1 else 3, samples == 4
         self.stored = {1: "u", 2: "i", 3: "f"}.get(tags.get(SAMPLE_FORMAT, (1,))[0], "?") + str(self.bits // 8)
@@ -149,6 +186,10 @@ class WideTiff:
 
     def type(self) -> MaskType:
         return MaskType(self.channels, "i4" if self.stored == "i2" else self.stored)
+
+    def heap_bytes(self, size: tuple[int, int]) -> int:
+        # OpenCV's strips and its result, and that in our order of channels, with alpha.
+        return int(3 * self.pixels * (self.channels + 1) * self.bits // 8)
 
     def read(self) -> tuple[AnyArray, int | None]:
         # OpenCV turns a TIFF upright.
@@ -208,12 +249,12 @@ def _netpbm_values(image: Any, file: BinaryIO) -> AnyArray:
 
 
 def _opencv_values(file: BinaryIO, channels: int, dtype: str) -> AnyArray:
-    values = np.atleast_3d(formats.read_with_opencv(file))
+    values = np.atleast_3d(headers.read_with_opencv(file))
     if values.dtype != dtype or values.shape[2] < channels:
         raise ValueError(f"neither Pillow nor OpenCV keeps its {channels} channel(s) of {np.dtype(dtype)}")
     # From BGR, with or without alpha. It repeats grey three times where there is alpha.
-    order = [2, 1, 0][-channels:] + [3] * (values.shape[2] == 4)
-    return values[..., order]
+    colours = [2, 1, 0][-channels:]
+    return values[..., [*colours, 3] if values.shape[2] == 4 else colours]
 
 
 def _refuse_renumbered(image: Any, indices: AnyArray) -> None:
@@ -234,7 +275,7 @@ def _fits(values: AnyArray, dtype: Any) -> bool:
     return np.can_cast(values.dtype, dtype) or bool((values.astype(dtype) == values).all())
 
 
-def pick_into(values: AnyArray, palette: bool, out: AnyArray) -> None:
+def _pick_into(values: AnyArray, palette: bool, out: AnyArray) -> None:
     """Take the stored pixel under the centre of each pixel of `out`."""
     channels = out.shape[2]
     if values.shape[2] > channels and (values != values[..., :1]).any():
