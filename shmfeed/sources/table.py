@@ -66,8 +66,7 @@ def table(
         missing=[str(marker).strip() for marker in _listed(missing)],
         encoding=_check_encoding(encoding),
         skip_lines=max(skip_lines, 0 if header is None or header is True else header),
-        quote=None if quotes is False else '"',
-        trusts_quotes=bool(quotes),
+        quotes=quotes,
         keep_empty=keep_empty,
         keep_total=bool(keep_total),
     )

@@ -108,7 +108,8 @@ class Conversion:
         odd = self._unstackable()
         floats = {key for field in self.fields if not odd and self.dtype(field).kind == "f" for key in keys_of(field)}
         doubts = {key: doubt for key, values in self.columns.items() if (doubt := values.doubt(key in floats))}
-        for key, (seen, remedy) in doubts.items():
+        if doubts:
+            key, (seen, remedy) = next(iter(doubts.items()))
             error = DoubtError(f"The column {key!r} looks like numbers, but {seen.where()} has {seen.cell!r}. {remedy}")
             error.doubts = {key: f"it has {seen.cell!r}. {remedy}" for key, (seen, remedy) in doubts.items()}
             raise error

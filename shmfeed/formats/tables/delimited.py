@@ -54,19 +54,21 @@ def unpacked(path: str) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
 
 class Delimited:
     def __init__(self, path: str, request: Request) -> None:
-        self.path, self.request, self.skipped, self.shard = path, request, 0, Shard(0, [], [])
+        self.path, self.request, self.skipped, self.shard = path, request, 0, Shard()
         self.plainly_quoted, self.tail = True, ""
         with self._open() as (text, _):
             found = find_layout(text, path, request)
         rows, self.sep = [found.first, *found.body], found.sep
         # An empty line after every row, as Python's csv module can leave on Windows, is no row.
         spacings = [other.start - one.end for one, other in pairwise(rows)]
-        self.double_spaced = len(spacings) > (found.width == 1) and all(spacing % 2 for spacing in spacings)
+        enough = 2 if found.width == 1 else 1
+        self.double_spaced = len(spacings) >= enough and all(spacing % 2 for spacing in spacings)
         self.skipped = request.skip_lines if request.header is False else found.first.end
         self.header = [""] * found.width if request.header is False else found.first.values
         self.names = [name or str(place) for place, name in enumerate(self.header)]
-        # Spreadsheets leave columns with no name and no values.
-        self.unused = {place for place in range(found.width) if not any(row.values[place] for row in rows)}
+        # Spreadsheets leave columns with no name and no values. Where no columns are chosen, those are left out.
+        blank = {place for place in range(found.width) if not any(row.values[place] for row in rows)}
+        self.unused = set() if request.fields else blank
         self.listed = [name for place, name in enumerate(self.names) if place not in self.unused]
         # A value may well equal the name of a single column, or names such as 0 and 1.
         self.unmistakable_header = sum(map(bool, self.header)) > 1 and any(map(found.is_word, self.header))
@@ -100,7 +102,7 @@ class Delimited:
             if following is None and not self.request.keep_total and self._is_total(batch[-1:]):
                 faults[int(records[-1])] = "is a row of totals (keep_total=True reads it as a sample)"
                 batch, records = batch[:-1], records[:-1]
-            for place in () if self.request.fields else self.unused:
+            for place in self.unused:
                 if not (blank := _rows_with(batch.select([place]), [""])).all():
                     where = self.where(records[blank.argmin()])
                     raise DataError(f"Column {place} has no name, and no value before {where}. Pass columns=.")
@@ -111,21 +113,29 @@ class Delimited:
                 columns = [pc.ascii_ltrim(column, " ") for column in columns]
             if len(records):
                 yield Batch(columns, records, self.where, spellings, commas)
+        self.shard = self._account(rows, faults, empty)
+
+    def _account(self, rows: int, faults: dict[int, str], empty: list[int]) -> Shard:
+        """Where the records that were left out lie among the rows."""
         dropped = np.sort(np.array(empty, np.int64))
         gaps = np.unique(dropped - np.arange(len(dropped)))
         # Empty lines at the end mean nothing, unlike a row of empty cells, which Arrow reads the same way.
         ends_in_gap = re.search(rf'(^|[\r\n])([" ]*{re.escape(self.sep)})+[" ]*$', self.tail)
-        self.shard = Shard(rows, [], [gap for gap in gaps.tolist() if gap < rows + len(faults) or ends_in_gap])
-        if self.shard.gaps and self.only_numbers and self.request.keep_empty is None:
+        shard = Shard(rows, gaps=[gap for gap in gaps.tolist() if gap < rows + len(faults) or ends_in_gap])
+        if shard.gaps and self.only_numbers and self.request.keep_empty is None:
             raise DataError(
                 f"The empty {self.where(min(empty))} may be a missing number. "
                 "Pass keep_empty=True to read such lines as NaN, or keep_empty=False to drop them."
             )
-        for record, line in enumerate(self._lines() if faults or not self.plainly_quoted else ()):
+        if self.plainly_quoted and not faults:
+            return shard
+        # Counting the lines checks the quotes too.
+        for record, line in enumerate(self._lines()):
             if record in faults:
                 cause = f"Line {line} of {printable(self.path)} {faults[record]}. Mend or remove it"
                 row = record - int(dropped.searchsorted(record))
-                self.shard.malformed.append((row, f'{cause}, or pass on_error="skip".'))
+                shard.malformed.append((row, f'{cause}, or pass on_error="skip".'))
+        return shard
 
     def _parse(self, faults: dict[int, str], empty: list[int], advance: Any) -> Iterator[tuple[Any, Indices]]:
         """Batches of every column, with their records. Those left out go into `faults` or `empty`."""
@@ -211,7 +221,7 @@ class Delimited:
             try:
                 for cells in reader:
                     after = self.skipped + reader.line_num + 1
-                    if after > line + 1 and not self.request.trusts_quotes and self._merges_rows(cells):
+                    if after > line + 1 and not self.request.quotes and self._merges_rows(cells):
                         raise DataError(
                             f"Line {line} of {self.path} opens a quote that takes in what look like whole rows. "
                             "Pass quotes=False if quotes are plain text in this file, or quotes=True if it is one row."

@@ -21,7 +21,7 @@ BATCH_ROWS = 16384
 
 class Parquet:
     def __init__(self, path: str) -> None:
-        self.path, self.shard = path, Shard(0, [], [])
+        self.path, self.shard = path, Shard()
         with self._open() as file:
             self.names: list[str] = file.schema_arrow.names
         # pandas saves a frame's index under such names.

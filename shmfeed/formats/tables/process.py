@@ -33,6 +33,7 @@ def run(request: Request, folder: Path, label: str) -> None:
 class _NoPandas:
     """Arrow loads pandas wherever it is installed, which costs more than converting a small file."""
 
+    # The usual way to hide a module, None in `sys.modules`, makes Arrow fail.
     def find_spec(self, name: str, path: object, target: object = None) -> None:
         if name == "pandas":
             raise ModuleNotFoundError(name)

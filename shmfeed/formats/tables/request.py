@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from shmfeed.errors import DataError, UsageError
@@ -28,10 +28,13 @@ class Request:
     encoding: str
     numbers: list[Key]
     skip_lines: int
-    quote: str | None
-    trusts_quotes: bool
+    quotes: bool | None
     keep_empty: bool | None
     keep_total: bool
+
+    @property
+    def quote(self) -> str | None:
+        return None if self.quotes is False else '"'
 
 
 class DoubtError(DataError):
@@ -42,11 +45,11 @@ class DoubtError(DataError):
 @dataclass
 class Shard:
     #: Those that are stored, which the malformed are not.
-    rows: int
+    rows: int = 0
     #: The place of each malformed row among all of the file's rows, and its error.
-    malformed: list[tuple[int, str]]
+    malformed: list[tuple[int, str]] = field(default_factory=list)
     #: See `Array.gaps`.
-    gaps: list[int]
+    gaps: list[int] = field(default_factory=list)
 
 
 @dataclass

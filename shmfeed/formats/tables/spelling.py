@@ -67,7 +67,8 @@ class Spelling:
 
     def _learn(self, text: Any, present: str) -> None:
         marks = [mark for mark in ".," if mark in present]
-        for mark in marks if len(marks) + (" " in present) > 1 and not self.grouped else ():
+        mixed = len([mark for mark in "., " if mark in present]) > 1
+        for mark in marks if mixed and not self.grouped else ():
             with_both = _GROUPED.format(_OTHER_MARK[mark] + " ", f"[{mark}][0-9]+")
             if self.decimal in (None, mark) and matches(text, with_both).true_count:
                 self.decimal, self.grouped = mark, True
