@@ -10,7 +10,7 @@ import numpy as np
 import shmfeed
 from shmfeed.formats.detect import opened
 from shmfeed.formats.library import ThroughH5py
-from shmfeed.storage import cache
+from shmfeed.formats.unpack import unpacked
 
 
 def array_of(path, key=None, axis=None):
@@ -73,5 +73,5 @@ def assert_reads(path, key, expected, axis=0):
     assert_same(read(array), expected)
     assert_same(read(array, chosen), expected[chosen])
     assert_same(read(array, np.unique(chosen)), expected[np.unique(chosen)])
-    assert_same(read(cache.unpacked(array)), expected)
+    assert_same(read(unpacked(array)), expected)
     return array

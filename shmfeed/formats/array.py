@@ -1,4 +1,4 @@
-"""The one interface behind every format: an array whose first axis is the sample axis."""
+"""The interfaces between formats and sources: an array whose first axis is the sample axis."""
 
 import copy
 import math
@@ -6,18 +6,21 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shmfeed.errors import DataError, UsageError
+from shmfeed.formats import boxes
+from shmfeed.formats.boxes import Box
 from shmfeed.storage.files import StoredFile
 
 Indices: TypeAlias = NDArray[np.int64]
 AnyArray: TypeAlias = NDArray[Any]
-#: A part of an array: one slice, with a start and a stop, for each axis.
-Box: TypeAlias = tuple[slice, ...]
+
+# Reading needs a few numbers of heap for each row, so no more rows than this are asked for at once.
+MAX_ROWS_AT_ONCE = 1 << 15
 
 
 class CorruptError(DataError):
@@ -38,9 +41,10 @@ class Forgetful:
 
 
 class Array(Forgetful, ABC):
-    """One array of one file, described when the source is made and read in the workers.
+    """Rows, wherever they come from: described when the source is made, and read in the workers.
 
-    It is pickled to the template, and workers inherit it by fork, so it holds no open file until it is read.
+    It may be pickled, and workers inherit it by fork, so it holds no open file. Each way to read faster is a method
+    with a default that is right for any array.
     """
 
     #: The file, or None for what has none. Paired shards are matched by it.
@@ -56,8 +60,16 @@ class Array(Forgetful, ABC):
     decoded: bool = False
     #: Heap that one worker needs to read it: a decoder's buffers and its library's state.
     scratch_bytes: int = 0
-    #: Whether it has no random access at all, so that it must be read from `cache.unpacked(array)`.
+    #: Whether it has no random access at all, so that it must be read from `unpack.unpacked(array)`.
     must_unpack: bool = False
+    #: Whether a row is one stretch of a file, delivered as it is. Tiny rows of this kind are shuffled in blocks.
+    verbatim: bool = False
+    #: What `mapped` would map, or 0 if it has nothing to map.
+    mappable_bytes: int = 0
+    #: The size of the tables that describe it, such as that of its chunks.
+    table_bytes: int = 0
+    #: Whether `prepare` is known to have nothing to do.
+    ready: bool = False
     #: The rows that follow an empty row of the file, which was dropped. No sliding sample spans such a gap.
     gaps: Indices = np.empty(0, np.int64)
 
@@ -75,11 +87,28 @@ class Array(Forgetful, ABC):
         Raises DataError, naming the file and the place, for what cannot be read.
         """
 
+    def read_runs(self, starts: Indices, length: int, out: AnyArray) -> None:
+        """As `read_into`, for `length` consecutive rows from each of `starts`."""
+        if length == 1:
+            self.read_into(starts, out)
+        else:
+            self.read_spread(starts, np.arange(length), out)
+
+    def read_spread(self, starts: Indices, offsets: Indices, out: AnyArray) -> None:
+        """As `read_into`, for the rows at `offsets` from each of `starts`."""
+        span = len(offsets)
+        step = max(1, MAX_ROWS_AT_ONCE // span)
+        for low in range(0, len(starts), step):
+            self.read_into((starts[low : low + step, None] + offsets).ravel(), out[low * span : (low + step) * span])
+
+    def read(self, rows: Indices) -> AnyArray:
+        out = np.empty((len(rows), *self.shape[1:]), self.dtype)
+        self.read_into(rows, out)
+        return out
+
     def get(self, row: int, /) -> Any:
         """One row. Where rows are objects, it may be the very one that the source holds."""
-        out = np.empty((1, *self.shape[1:]), self.dtype)
-        self.read_into(np.array([row]), out)
-        return out[0]
+        return self.read(np.array([row]))[0]
 
     def sample(self, row: int) -> Any:
         """One row, which the caller may write to."""
@@ -97,6 +126,14 @@ class Array(Forgetful, ABC):
     def will_need(self, low: int, high: int) -> None:
         """Have the kernel start reading those rows from the disk."""
 
+    def is_cached(self) -> bool:
+        """Whether what `mapped` would map seems to be in the page cache."""
+        return False
+
+    def mapped(self) -> Self:
+        """A copy that gathers rows from a mapping, which costs no system call for each row."""
+        return self
+
     def describe(self, row: int) -> str:
         """Where a row comes from, for a message."""
         return f"row {row} of {self.label}"
@@ -108,10 +145,16 @@ class Array(Forgetful, ABC):
         """This array, or a copy that checks each row against the same row of the others."""
         return self
 
+
+class FileArray(Array):
+    """What a format makes of a header: values that lie in files, which can be read by boxes and copied to the cache."""
+
+    @abstractmethod
     def origin(self) -> tuple[Sequence[StoredFile], str]:
         """The files that its values come from, and a tag that no other array of those files has."""
-        files = [StoredFile.at(self.path)] if self.path else []
-        return files, f"{type(self).__name__} {self.label} {self.shape} {self.dtype}"
+
+    def read_box(self, box: Box) -> AnyArray:
+        return self.read(np.arange(box[0].start, box[0].stop))[:, *box[1:]]
 
     def pieces(self, cells: int) -> Iterator[Piece]:
         """All of the array, in the order cheapest to read, in boxes of about `cells` elements at most."""
@@ -123,10 +166,9 @@ class Array(Forgetful, ABC):
             yield from self._row_pieces(low, min(low + step, len(self)))
 
     def _row_pieces(self, low: int, high: int) -> Iterator[Piece]:
-        box = (slice(low, high), *(slice(0, size) for size in self.shape[1:]))
-        values = np.empty((high - low, *self.shape[1:]), self.dtype)
+        box = (slice(low, high), *boxes.whole(self.shape[1:]))
         try:
-            self.read_into(np.arange(low, high), values)
+            values = self.read(np.arange(low, high))
         except CorruptError as error:
             if high - low <= self.chunk_rows:
                 yield box, error
@@ -140,6 +182,8 @@ class Array(Forgetful, ABC):
 class InMemory(Array):
     """A NumPy array that is already in memory."""
 
+    ready = True
+
     def __init__(self, values: AnyArray, label: str = "a NumPy array") -> None:
         if values.ndim == 0:
             raise UsageError(f"{label} is a scalar, which has no rows. Give an array with a sample axis.")
@@ -149,3 +193,25 @@ class InMemory(Array):
     def read_into(self, rows: Indices, out: AnyArray) -> None:
         # The default mode would gather into a temporary first.
         self.values.take(rows, 0, out, "clip")
+
+
+def grouped(keys: Indices) -> Iterator[tuple[int, slice | Indices]]:
+    """Each distinct key, ascending, with its positions: a slice wherever `keys` are sorted."""
+    if not len(keys):
+        return
+    order = None if (keys[1:] >= keys[:-1]).all() else keys.argsort(kind="stable")
+    if order is not None:
+        keys = keys[order]
+    cuts = (np.flatnonzero(keys[1:] != keys[:-1]) + 1).tolist()
+    for low, high in zip([0, *cuts], [*cuts, len(keys)], strict=True):
+        yield int(keys[low]), slice(low, high) if order is None else order[low:high]
+
+
+def bare(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Without the notes that h5py attaches."""
+    plain: np.dtype[Any] = np.lib.format.drop_metadata(dtype)  # type: ignore[attr-defined,unused-ignore]
+    return plain
+
+
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return bare(dtype).newbyteorder("=")

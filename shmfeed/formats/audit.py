@@ -4,14 +4,15 @@ A few places of one array of each layout are read both ways. A layout leaves out
 thousands of shards cost one comparison.
 """
 
-import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import islice
 
 import numpy as np
 
 from shmfeed.errors import DataError
-from shmfeed.formats.array import AnyArray, Array, Box
+from shmfeed.formats.array import AnyArray, FileArray
+from shmfeed.formats.boxes import Box
+from shmfeed.formats.tiled import Tiled
 
 # One place is always compared, and more while they fit in this. libhdf5 takes 7 ms to inflate as much.
 SAMPLE_BYTES = 1 << 20
@@ -44,7 +45,7 @@ class Audit:
         return True
 
 
-def rows_agree(array: Array, order: Sequence[int], reference: ReadBox) -> bool:
+def rows_agree(array: FileArray, order: Sequence[int], reference: ReadBox) -> bool:
     """Whether a few rows equal what `reference` reads. `order` gives its axis behind each axis of `array`."""
     if not len(array) * array.row_bytes:
         return True
@@ -52,20 +53,14 @@ def rows_agree(array: Array, order: Sequence[int], reference: ReadBox) -> bool:
         # Only its start can be reached without reading all of it.
         box, values = next(array.pieces(SAMPLE_BYTES // 16 // array.dtype.itemsize + 1))
         return isinstance(values, np.ndarray) and same_values(values, _in_our_order(reference, order, box))
-
-    def read_row(box: Box) -> AnyArray:
-        row = np.empty((1, *array.shape[1:]), array.dtype)
-        array.read_into(np.array([box[0].start]), row)
-        return row
-
     boxes = _places(array.shape, (1, *array.shape[1:]), array.chunk_rows * array.row_bytes)
-    return all(_agree(read_row, reference, order, box) for box in boxes)
+    return all(_agree(array.read_box, reference, order, box) for box in boxes)
 
 
-def chunks_agree(array: Array, chunks: Sequence[int], own: ReadBox, order: Sequence[int], reference: ReadBox) -> bool:
+def chunks_agree(array: Tiled, reference: ReadBox) -> bool:
     """As `rows_agree`, a chunk at a time: one row may cross thousands."""
-    boxes = _places(array.shape, chunks, math.prod(chunks) * array.dtype.itemsize)
-    return all(_agree(own, reference, order, box) for box in boxes)
+    boxes = _places(array.shape, array.chunks, array.chunk_bytes)
+    return all(_agree(array.read_box, reference, array.order, box) for box in boxes)
 
 
 def _places(shape: Sequence[int], unit: Sequence[int], unit_bytes: int) -> Iterator[Box]:

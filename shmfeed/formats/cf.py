@@ -10,7 +10,7 @@ from shmfeed import casting
 from shmfeed.errors import DataError
 from shmfeed.formats.array import AnyArray
 from shmfeed.formats.container import Variable
-from shmfeed.formats.converted import Converted
+from shmfeed.formats.derived import Converted
 
 SCALING = ("scale_factor", "add_offset")
 RANGE = ("valid_range", "valid_min", "valid_max")

@@ -2,7 +2,6 @@
 
 import io
 import math
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -14,7 +13,8 @@ import numpy as np
 from shmfeed.errors import DataError
 from shmfeed.formats.array import AnyArray
 from shmfeed.formats.audit import chunks_agree
-from shmfeed.formats.chunked import ENTRY, Chunked, grid_of
+from shmfeed.formats.boxes import grid_of
+from shmfeed.formats.chunked import ENTRY, Chunked
 from shmfeed.formats.container import reading
 from shmfeed.formats.library import Address
 
@@ -23,30 +23,36 @@ MAX_LISTED = 1 << 15
 STEP = 1 << 14
 
 
-def table_of(
-    address: Address, label: str, dataset: Any, filters: tuple[int, ...], fill: AnyArray
-) -> AnyArray | Callable[[], AnyArray]:
+def chunked_reader(
+    address: Address, label: str, dataset: Any, order: tuple[int, ...], filters: tuple[int, ...]
+) -> Chunked:
     grid = grid_of(dataset.shape, dataset.chunks)
-    if math.prod(grid) > MAX_LISTED:
-        return partial(_from_cache, address, label, grid, filters, fill)
-    return _list_chunks(dataset, filters)
+    later = partial(_from_cache, address, label, grid, filters)
+    table = later if math.prod(grid) > MAX_LISTED else _list_chunks(dataset, filters)
+    return Chunked(address.grid(dataset), label, order, filters=filters, fill=_fill_value(dataset), table=table)
 
 
-def agrees_with_h5py(array: Chunked, dataset: Any) -> bool:
-    return chunks_agree(array, array.chunks, array.read_box, array.order, dataset.__getitem__)
+def _fill_value(dataset: Any) -> AnyArray:
+    import h5py
+
+    fill, plist = np.zeros((), dataset.dtype), dataset.id.get_create_plist()
+    defined = plist.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
+    if defined and plist.get_fill_time() != h5py.h5d.FILL_TIME_NEVER:
+        fill[...] = dataset.fillvalue
+    return fill
 
 
-def _from_cache(
-    address: Address, label: str, grid: tuple[int, ...], filters: tuple[int, ...], fill: AnyArray
-) -> AnyArray:
+def _from_cache(address: Address, label: str, grid: tuple[int, ...], filters: tuple[int, ...]) -> AnyArray:
     from shmfeed.storage.cache import cached
 
     def write(folder: Path) -> None:
         with reading(label):
             dataset = address.open()
-            table = _list_chunks(dataset, filters)
-            array = Chunked(address, label, dataset, tuple(range(len(grid))), filters, fill, table)
-            if not agrees_with_h5py(array, dataset):
+            table, order = _list_chunks(dataset, filters), tuple(range(len(grid)))
+            array = Chunked(
+                address.grid(dataset), label, order, filters=filters, fill=_fill_value(dataset), table=table
+            )
+            if not chunks_agree(array, dataset.__getitem__):
                 raise DataError(
                     f"The chunks of {label}, read by their offsets, differ from what h5py reads. "
                     "Copy the file with h5repack, or read it with h5py in shmfeed.samples."

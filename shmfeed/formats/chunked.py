@@ -1,21 +1,18 @@
-"""The fast path for chunked HDF5: chunks found in a table, read by offset and inflated without libhdf5."""
+"""The fast path for chunks in one file: found in a table, read by offset and inflated without the format's library."""
 
-import math
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from itertools import pairwise, product
-from typing import Any
 
 import deflate
 import numpy as np
 
-from shmfeed.formats.array import AnyArray, Box, Indices
-from shmfeed.formats.container import MAX_DEFLATE_RATIO
+from shmfeed.formats import boxes
+from shmfeed.formats.array import AnyArray, Indices, grouped
+from shmfeed.formats.boxes import Box
 from shmfeed.formats.contiguous import Contiguous
-from shmfeed.formats.converted import grouped
-from shmfeed.formats.library import Address, Tiled
-from shmfeed.storage.files import StoredFile, storage_failure
+from shmfeed.formats.tiled import Grid, Tiled
+from shmfeed.storage.streams import MAX_DEFLATE_RATIO
 
 DEFLATE, SHUFFLE = 1, 2
 #: The filters that are decoded here, in the order of writing.
@@ -29,17 +26,18 @@ class Chunked(Tiled):
 
     def __init__(
         self,
-        address: Address,
+        grid: Grid,
         label: str,
-        dataset: Any,
         order: tuple[int, ...],
+        *,
         filters: tuple[int, ...],
         fill: AnyArray,
         table: AnyArray | Callable[[], AnyArray],
     ) -> None:
-        super().__init__(address, label, dataset.shape, dataset.chunks, dataset.dtype, order)
-        self.file, self.stored_chunks = address.files[0], dataset.chunks
-        self.filters, self.fill, self._table = filters, fill, table
+        super().__init__(grid, label, order)
+        self.file, self.filters, self.fill, self._table = grid.files[0], filters, fill, table
+        if not callable(table):
+            self.ready, self.table_bytes = True, table.nbytes
         #: Whether a chunk's bytes are whole rows, as they are delivered.
         self.whole = order == tuple(sorted(order)) and self.chunks[1:] == self.shape[1:]
         self.direct = self.whole and not filters
@@ -54,16 +52,8 @@ class Chunked(Tiled):
     def table(self) -> AnyArray:
         return (self._table() if callable(self._table) else self._table).transpose(self.order)
 
-    @property
-    def has_table(self) -> bool:
-        return not callable(self._table)
-
     def prepare(self) -> None:
         _ = self.table
-
-    def origin(self) -> tuple[Sequence[StoredFile], str]:
-        files, tag = super().origin()
-        return files, f"{tag} by its chunk table"
 
     def will_need(self, low: int, high: int) -> None:
         for offset, size, _ in self.table[low // self.chunks[0] : -(-high // self.chunks[0])].ravel().tolist():
@@ -76,10 +66,9 @@ class Chunked(Tiled):
         if height == 1 and self.whole and self.filters:
             self._read_singles(rows, out)
         else:
-            across = self._places(tuple(slice(0, size) for size in self.shape))[1:]
             for band, positions in grouped(rows // height):
                 pick = rows[positions] - band * height
-                self._read_band(band, across, pick, out, positions)
+                self._read_band(band, pick, out, positions)
         self.file.check()
 
     def _read_singles(self, rows: Indices, out: AnyArray) -> None:
@@ -95,16 +84,14 @@ class Chunked(Tiled):
                 seen[row] = index
                 self._decode(row, entry, out[index : index + 1])
 
-    def _read_band(
-        self, band: int, across: list[range], pick: Indices, out: AnyArray, positions: slice | Indices
-    ) -> None:
+    def _read_band(self, band: int, pick: Indices, out: AnyArray, positions: slice | Indices) -> None:
         """Fill `out[positions]` with the rows `pick` of the chunks that lie side by side in one band."""
         run = isinstance(positions, slice) and bool((pick[1:] - pick[:-1] == 1).all())
         if run and self.whole and len(pick) == self.chunks[0]:
             self._decode(band, self.table[band].item(), out[positions])
             return
         chosen = slice(pick[0], pick[-1] + 1) if run else pick
-        for place in product(*across):
+        for place in product(*map(range, self.table.shape[1:])):
             sides = [slice(i * size, (i + 1) * size) for i, size in zip(place, self.chunks[1:], strict=True)]
             values = self._chunk((band, *place))
             if self.whole and not run and isinstance(positions, slice) and values.dtype == out.dtype:
@@ -113,15 +100,14 @@ class Chunked(Tiled):
                 out[positions, *sides] = values[chosen]
 
     def read_box(self, box: Box) -> AnyArray:
-        out = np.empty([side.stop - side.start for side in box], self.dtype)
-        for place in product(*self._places(box)):
+        out = np.empty(boxes.shape_of(box), self.dtype)
+        for place in boxes.places(box, self.chunks):
+            # Where the chunk begins, counted from where the box does.
             lows = [i * size - side.start for i, size, side in zip(place, self.chunks, box, strict=True)]
-            sides = tuple(slice(low, low + size) for low, size in zip(lows, self.chunks, strict=True))
-            out[sides] = self._chunk(place)
+            target = out[*(slice(max(low, 0), low + size) for low, size in zip(lows, self.chunks, strict=True))]
+            taken = (slice(max(-low, 0), max(-low, 0) + size) for low, size in zip(lows, target.shape, strict=True))
+            target[...] = self._chunk(place)[*taken]
         return out
-
-    def _places(self, box: Box) -> list[range]:
-        return [range(s.start // size, -(-s.stop // size)) for s, size in zip(box, self.chunks, strict=True)]
 
     def _chunk(self, place: tuple[int, ...]) -> AnyArray:
         """One chunk in our order of axes, less what an edge chunk stores beyond the array."""
@@ -133,16 +119,16 @@ class Chunked(Tiled):
         offset, size, skipped = entry
         width = self.dtype.itemsize
         if not size:
-            values = np.broadcast_to(self.fill, self.stored_chunks)
+            values = np.broadcast_to(self.fill, self.grid.chunks)
         else:
             applied = [each for bit, each in enumerate(self.filters) if not skipped >> bit & 1]
             raw = self._inflate(band, offset, size, DEFLATE in applied)
             if SHUFFLE in applied and width > 1:
-                into = out if out is not None and self.stored_dtype == self.dtype else None
-                values = np.empty(self.stored_chunks, self.stored_dtype) if into is None else into
+                into = out if out is not None and self.grid.dtype == self.dtype else None
+                values = np.empty(self.grid.chunks, self.grid.dtype) if into is None else into
                 _unshuffle(raw, values.reshape(-1).view(np.uint8).reshape(-1, width))
             else:
-                values = np.ndarray(self.stored_chunks, self.stored_dtype, raw)
+                values = np.ndarray(self.grid.chunks, self.grid.dtype, raw)
         if out is not None and values is not out:
             out[...] = values
         return values
@@ -153,12 +139,10 @@ class Chunked(Tiled):
         if not 0 <= offset <= self.file.size - size:
             cause = "lies beyond the end of the file"
         elif self.chunk_bytes <= size * MAX_DEFLATE_RATIO:
+            raw = self.file.read(offset, size)
             try:
-                raw = os.pread(self.file.descriptor(), size, offset)
                 if deflated:
                     raw = deflate.zlib_decompress(raw, self.chunk_bytes)
-            except OSError as error:
-                raise storage_failure(self.label, error) from None
             except deflate.DeflateError:
                 raw, cause = b"", "does not inflate, or fails its checksum"
         if len(raw) != self.chunk_bytes:
@@ -170,7 +154,7 @@ class Chunked(Tiled):
     def _bytes(self) -> Contiguous:
         """A row at every byte of the file, so that the tuned path reads rows by their offsets."""
         shape = (max(0, self.file.size - self.row_bytes + 1), *self.shape[1:])
-        return Contiguous(self.file, self.label, 0, shape, self.stored_dtype, stride=1)
+        return Contiguous(self.file, self.label, 0, shape, self.grid.dtype, stride=1)
 
     def _read_direct(self, rows: Indices, out: AnyArray) -> bool:
         """Read uncompressed rows into place, unless a chunk of theirs is absent or unsound."""
@@ -200,7 +184,3 @@ def _unshuffle(raw: bytes | bytearray, out: AnyArray) -> None:
     # NumPy's own transposing copy would loop over an element's few bytes innermost.
     for byte, plane in enumerate(planes):
         out[:, byte] = plane
-
-
-def grid_of(shape: tuple[int, ...], chunks: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.ceil(size / chunk) for size, chunk in zip(shape, chunks, strict=True))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from shmfeed.errors import DataError, ShmfeedError
-from shmfeed.formats.array import Array
+from shmfeed.formats.array import FileArray
 from shmfeed.formats.audit import Audit
 from shmfeed.storage.files import StoredFile, storage_failure
 
@@ -21,8 +21,6 @@ MAX_ARRAY_BYTES = 1 << 50
 MAX_ROW_BYTES = 1 << 32
 MAX_HEADER_BYTES = 16 << 20
 MAX_NESTING = 32
-# The format of deflate allows no better compression than this.
-MAX_DEFLATE_RATIO = 1032
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Variable:
     #: How it is stored, in a few words.
     layout: str
     #: Makes the reader whose first axis is the given one. It works only while the container is open.
-    along: Callable[[int], Array]
+    along: Callable[[int], FileArray]
 
     def __post_init__(self) -> None:
         cells = math.prod(max(size, 1) for size in self.shape[:MAX_AXES]) * max(self.dtype.itemsize, 1)
@@ -65,12 +63,6 @@ class Container(ABC):
     @abstractmethod
     def get(self, name: str) -> Variable | None:
         """None where there is no such name. Raises DataError where it is no array that we can read."""
-
-
-def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """In this machine's byte order, and without the notes that h5py attaches."""
-    plain: np.dtype[Any] = np.lib.format.drop_metadata(dtype)  # type: ignore[attr-defined,unused-ignore]
-    return plain.newbyteorder("=")
 
 
 def axis_order(ndim: int, axis: int, reverse: bool = False) -> tuple[int, ...]:

@@ -1,6 +1,5 @@
 """Which format a file has, by its content: `.mat` and `.nc` each stand for several."""
 
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -22,12 +21,13 @@ def opened(path: str, audit: Audit | None = None) -> Iterator[Container]:
     """The files of one source share an `audit`."""
     file = StoredFile.at(path)
     with reading(path), ExitStack() as stack:
-        yield _container(file, audit or Audit(), stack)
-        file.check()
+        container = _container(file, audit or Audit(), stack)
+        yield container
+        container.file.check()
 
 
 def _container(file: StoredFile, audit: Audit, stack: ExitStack) -> Container:
-    head = os.pread(file.descriptor(), 128, 0)
+    head = file.read(0, 128)
     if head.startswith((b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")):
         return (npy.Npz if head.startswith(b"PK") else npy.Npy)(file, audit)
     if head.startswith(netcdf3.SIGNATURES):
@@ -55,4 +55,4 @@ def _container(file: StoredFile, audit: Audit, stack: ExitStack) -> Container:
 def _is_hdf5(file: StoredFile) -> bool:
     """The signature follows a user block, whose size is 0 or a power of two from 512."""
     offsets = [0, *(1 << power for power in range(9, file.size.bit_length()))]
-    return any(os.pread(file.descriptor(), 8, offset) == HDF5_SIGNATURE for offset in offsets)
+    return any(file.read(offset, 8) == HDF5_SIGNATURE for offset in offsets)

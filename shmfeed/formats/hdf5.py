@@ -3,24 +3,23 @@
 import math
 import os
 from collections.abc import Hashable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import h5py
 import numpy as np
 
-from shmfeed.errors import DataError, UsageError, import_extra
+from shmfeed.errors import DataError
 from shmfeed.formats import chunked, virtual
-from shmfeed.formats.array import AnyArray, Array, Box
-from shmfeed.formats.audit import Audit, rows_agree
-from shmfeed.formats.chunk_table import MAX_LISTED, agrees_with_h5py, table_of
-from shmfeed.formats.container import MAX_NESTING, Container, Variable, axis_order, native
-from shmfeed.formats.contiguous import Contiguous
-from shmfeed.formats.flat import Plain, flat_variable
-from shmfeed.formats.joined import Joined
-from shmfeed.formats.library import Address, ThroughH5py
+from shmfeed.formats.array import AnyArray, FileArray, bare, native
+from shmfeed.formats.audit import Audit, chunks_agree, rows_agree
+from shmfeed.formats.boxes import Box, grid_of
+from shmfeed.formats.chunk_table import MAX_LISTED, chunked_reader
+from shmfeed.formats.container import MAX_NESTING, Container, Variable, axis_order
+from shmfeed.formats.flat import flat_variable
+from shmfeed.formats.library import Address, ThroughH5py, address_of, member
 from shmfeed.storage.files import StoredFile
+from shmfeed.storage.streams import Plain
 
 
 class Hdf5(Container):
@@ -29,6 +28,12 @@ class Hdf5(Container):
     def __init__(self, file: StoredFile, audit: Audit, root: Any) -> None:
         super().__init__(file, audit)
         self.root = root
+        # libhdf5 shares a file among its openers, and one of them may hold values that are not on the disk yet.
+        if root.mode != "r":
+            for handle in h5py.h5f.get_obj_ids(root.id, h5py.h5f.OBJ_DATASET):
+                handle.flush()
+            root.flush()
+            self.file = StoredFile.at(file.path)
 
     def names(self) -> list[str]:
         found: list[str] = []
@@ -37,7 +42,7 @@ class Hdf5(Container):
         def walk(group: Any, prefix: str) -> None:
             seen.add(group.id)
             for name in group:
-                node = _member(group, name) if isinstance(name, str) else None
+                node = member(group, name) if isinstance(name, str) else None
                 if node is None or self.hidden(name, node):
                     continue
                 if self.is_variable(node):
@@ -55,7 +60,7 @@ class Hdf5(Container):
         return isinstance(node, h5py.Dataset)
 
     def get(self, name: str) -> Variable | None:
-        node = _member(self.root, name) if name else None
+        node = member(self.root, name) if name else None
         if node is None:
             link = self.root.get(name, getlink=True) if self.root.get(os.path.dirname(name) or "/") else None
             if isinstance(link, h5py.ExternalLink | h5py.SoftLink):
@@ -68,22 +73,7 @@ class Hdf5(Container):
         return self.variable(node, self.label(name)) if self.is_variable(node) else None
 
     def variable(self, node: Any, label: str) -> Variable:
-        # libhdf5 shares a file among its openers, and may still hold values that are not on the disk.
-        if self.root.mode != "r":
-            node.flush()
-            if StoredFile.at(self.file.path) != self.file:
-                raise UsageError(f"{self.file.path} is still being written by this process. Close it first.")
         return dataset_variable(node, label, self.audit)
-
-
-def _member(group: Any, name: str) -> Any:
-    """None for a link that leads nowhere, or round in a circle."""
-    try:
-        return group.get(name)
-    except RuntimeError:
-        if isinstance(group.get(name, getlink=True), h5py.HardLink):
-            raise
-        return None
 
 
 def dataset_variable(dataset: Any, label: str, audit: Audit, reverse: bool = False, depth: int = 0) -> Variable:
@@ -95,7 +85,7 @@ def dataset_variable(dataset: Any, label: str, audit: Audit, reverse: bool = Fal
     shape = stored_shape[::-1] if reverse else stored_shape
     filters = [plist.get_filter(index) for index in range(plist.get_nfilters())]
 
-    def along(axis: int) -> Array:
+    def along(axis: int) -> FileArray:
         if _holds_references(dtype):
             raise DataError(f"{label} holds references to other objects, not values. Name those datasets.")
         address, order = address_of(dataset, label), axis_order(len(shape), axis, reverse)
@@ -112,17 +102,15 @@ def dataset_variable(dataset: Any, label: str, audit: Audit, reverse: bool = Fal
                 return fast
         return ThroughH5py(sources.address(address) if sources else address, label, dataset, order)
 
-    def without_library(axis: int, address: Address, order: tuple[int, ...]) -> Array | None:
+    def without_library(axis: int, address: Address, order: tuple[int, ...]) -> FileArray | None:
         # libhdf5 converts any type that is not bit for bit NumPy's, such as a 12-bit integer.
         if dtype.hasobject or dataset.id.get_type() != h5py.h5t.py_create(dtype, logical=True):
             return None
         if plist.get_layout() == h5py.h5d.CONTIGUOUS and dataset.id.get_storage_size():
             plain = Plain(address.files[0], dataset.id.get_offset(), dataset.id.get_storage_size())
-            return flat_variable(plain, label, 0, shape, _bare(dtype.base), reverse).along(axis)
+            return flat_variable(plain, label, 0, shape, bare(dtype.base), reverse).along(axis)
         if dataset.chunks and _decodable(dataset, filters, address):
-            codes, fill = tuple(each[0] for each in filters), _fill_value(dataset)
-            table = table_of(address, label, dataset, codes, fill)
-            return chunked.Chunked(address, label, dataset, order, codes, fill, table)
+            return chunked_reader(address, label, dataset, order, tuple(each[0] for each in filters))
         return None
 
     if dataset.chunks:
@@ -147,11 +135,12 @@ def _layout_of(dataset: Any, plist: Any, filters: list[Any], order: tuple[int, .
     )
 
 
-def _agrees(array: Array, dataset: Any, order: tuple[int, ...]) -> bool:
+def _agrees(array: FileArray, dataset: Any, order: tuple[int, ...]) -> bool:
     if isinstance(array, chunked.Chunked):
         # A table that waits for the server is compared when it is made.
-        return not array.has_table or agrees_with_h5py(array, dataset)
-    if isinstance(array, Joined) and not all(_is_ready(part.source) for part in array.parts):
+        return not array.ready or chunks_agree(array, dataset.__getitem__)
+    # A source that is not ready would have to be unpacked, or opened again beside libhdf5's own copy.
+    if dataset.is_virtual and not array.ready:
         return True
 
     def read_box(box: Box) -> AnyArray:
@@ -162,31 +151,6 @@ def _agrees(array: Array, dataset: Any, order: tuple[int, ...]) -> bool:
     return rows_agree(array, order, read_box)
 
 
-def _is_ready(array: Array) -> bool:
-    """Whether it can be read at once, and without opening its dataset again beside libhdf5's own copy."""
-    return array.has_table if isinstance(array, chunked.Chunked) else isinstance(array, Contiguous)
-
-
-def address_of(dataset: Any, label: str) -> Address:
-    """Behind an external link, the file and the name are the target's."""
-    file = dataset.file
-    # After a soft link to an external one, libhdf5 reports a name that means something else in that file.
-    own_name = dataset.name if _member(file, dataset.name or "/") == dataset else file[dataset.ref].name
-    address = Address((StoredFile.at(file.filename),), own_name)
-    plist = dataset.id.get_create_plist()
-    for code, _, _, name in map(plist.get_filter, range(plist.get_nfilters())):
-        # Codes below 256 are libhdf5's own, and h5py brings LZF.
-        if code >= 256 and code != h5py.h5z.FILTER_LZF:
-            import_extra("hdf5plugin", "formats", f"The compression of {label}")
-            address = replace(address, plugins=True)
-        if not h5py.h5z.filter_avail(code):
-            raise DataError(
-                f"{label} needs the HDF5 filter {code} ({name.decode(errors='replace'):.60}), which "
-                "neither h5py nor hdf5plugin has. Set HDF5_PLUGIN_PATH to its folder, or use gzip instead."
-            )
-    return address
-
-
 def _decodable(dataset: Any, filters: list[Any], address: Address) -> bool:
     codes = tuple(each[0] for each in filters)
     if codes not in chunked.PIPELINES or dataset.dtype.shape or not dataset.size:
@@ -194,21 +158,8 @@ def _decodable(dataset: Any, filters: list[Any], address: Address) -> bool:
     if chunked.SHUFFLE in codes and filters[0][2] != (dataset.dtype.itemsize,):
         return False
     # A table has room for every chunk, which would be out of all proportion where few were written.
-    count = math.prod(chunked.grid_of(dataset.shape, dataset.chunks))
+    count = math.prod(grid_of(dataset.shape, dataset.chunks))
     return count <= max(MAX_LISTED, address.files[0].size // 8)
-
-
-def _fill_value(dataset: Any) -> Any:
-    fill, plist = np.zeros((), dataset.dtype), dataset.id.get_create_plist()
-    defined = plist.fill_value_defined() == h5py.h5d.FILL_VALUE_USER_DEFINED
-    if defined and plist.get_fill_time() != h5py.h5d.FILL_TIME_NEVER:
-        fill[...] = dataset.fillvalue
-    return fill
-
-
-def _bare(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    plain: np.dtype[Any] = np.lib.format.drop_metadata(dtype)  # type: ignore[attr-defined,unused-ignore]
-    return plain
 
 
 def _holds_references(dtype: np.dtype[Any]) -> bool:

@@ -1,9 +1,7 @@
 """HDF5 datasets that no fast path understands, read through h5py."""
 
 import math
-from abc import abstractmethod
-from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
@@ -11,21 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from shmfeed.errors import import_extra
-from shmfeed.formats.array import AnyArray, Array, Box, CorruptError, Indices, Piece
-from shmfeed.formats.container import native, reading
-from shmfeed.formats.converted import grouped
-from shmfeed.formats.flat import boxes
+from shmfeed.errors import DataError, import_extra
+from shmfeed.formats import boxes
+from shmfeed.formats.array import AnyArray, Indices, grouped
+from shmfeed.formats.boxes import Box
+from shmfeed.formats.container import reading
+from shmfeed.formats.tiled import Grid, Tiled
 from shmfeed.storage.files import SourceChangedError, StoredFile, storage_failure
+from shmfeed.storage.recent import Recent
 
-# What libhdf5 adds to a worker, with MAX_OPEN files open.
+# What libhdf5 adds to a worker, with MAX_OPEN datasets open.
 LIBRARY_BYTES = 5 << 20
 MAX_OPEN = 4
+# A virtual dataset holds a descriptor for each of its files.
+MAX_DESCRIPTORS = 96
 # libhdf5 would let each file's cache of metadata grow to 32 MiB.
 METADATA_BYTES = 1 << 18
 # One call into h5py reads this much, or one chunk.
 STEP_BYTES = 1 << 20
-_open: "OrderedDict[Address, Any]" = OrderedDict()
+_open: "Recent[Address, Any]" = Recent(MAX_DESCRIPTORS)
 
 
 @dataclass(frozen=True)
@@ -71,78 +73,58 @@ class Address:
             ) from error
 
     def dataset(self) -> Any:
-        if self not in _open:
-            # A virtual dataset holds a descriptor for each of its files.
-            while _open and (len(_open) >= MAX_OPEN or sum(len(a.files) for a in (self, *_open)) > 96):
-                _open.popitem(last=False)
-            _open[self] = self.open()
-        _open.move_to_end(self)
-        return _open[self]
+        return _open.get(self, Address.open, weight=max(len(self.files), MAX_DESCRIPTORS // MAX_OPEN))
+
+    def grid(self, dataset: Any) -> Grid:
+        # The elements of HDF5's array types become further axes.
+        inner, chunks = dataset.dtype.shape, dataset.chunks or (1,) * dataset.ndim
+        return Grid(self.files, self.name, dataset.shape + inner, chunks + inner, dataset.dtype.base)
+
+
+def address_of(dataset: Any, label: str) -> Address:
+    """Behind an external link, the file and the name are the target's."""
+    import h5py
+
+    file = dataset.file
+    # After a soft link to an external one, libhdf5 reports a name that means something else in that file.
+    own_name = dataset.name if member(file, dataset.name or "/") == dataset else file[dataset.ref].name
+    plugins = False
+    plist = dataset.id.get_create_plist()
+    for code, _, _, name in map(plist.get_filter, range(plist.get_nfilters())):
+        # Codes below 256 are libhdf5's own, and h5py brings LZF.
+        if code >= 256 and code != h5py.h5z.FILTER_LZF:
+            import_extra("hdf5plugin", "formats", f"The compression of {label}")
+            plugins = True
+        if not h5py.h5z.filter_avail(code):
+            raise DataError(
+                f"{label} needs the HDF5 filter {code} ({name.decode(errors='replace'):.60}), which "
+                "neither h5py nor hdf5plugin has. Set HDF5_PLUGIN_PATH to its folder, or use gzip instead."
+            )
+    return Address((StoredFile.at(file.filename),), own_name, plugins)
+
+
+def member(group: Any, name: str) -> Any:
+    """None for a link that leads nowhere, or round in a circle."""
+    import h5py
+
+    try:
+        return group.get(name)
+    except RuntimeError:
+        if isinstance(group.get(name, getlink=True), h5py.HardLink):
+            raise
+        return None
 
 
 def close_all() -> None:
     _open.clear()
 
 
-class Tiled(Array):
-    """An array stored in chunks. `order` gives the stored axis behind each of ours; `chunks` is in ours."""
-
-    def __init__(
-        self,
-        address: Address,
-        label: str,
-        stored_shape: tuple[int, ...],
-        stored_chunks: tuple[int, ...],
-        dtype: np.dtype[Any],
-        order: tuple[int, ...],
-    ) -> None:
-        self.address, self.path, self.label, self.order = address, address.files[0].path, label, order
-        self.shape = tuple(stored_shape[axis] for axis in order)
-        self.chunks = tuple(stored_chunks[axis] for axis in order)
-        self.stored_dtype, self.dtype = dtype, native(dtype)
-        self.chunk_rows = max(1, min(self.chunks[0], len(self)))
-        self.chunk_bytes = math.prod(self.chunks) * dtype.itemsize
-
-    @abstractmethod
-    def read_box(self, box: Box) -> AnyArray:
-        """The values of a box that begins where a chunk does."""
-
-    def origin(self) -> tuple[Sequence[StoredFile], str]:
-        return self.address.files, f"{self.address.name} {self.order}"
-
-    def pieces(self, cells: int) -> Iterator[Piece]:
-        for box in boxes(self.shape, self.chunks, cells):
-            try:
-                yield box, self.read_box(box)
-            except CorruptError:
-                # Chunk by chunk, so that only the rows of the bad ones are lost.
-                for part in boxes([side.stop - side.start for side in box], self.chunks, 1):
-                    chunk = tuple(slice(a.start + b.start, a.start + b.stop) for a, b in zip(box, part, strict=True))
-                    try:
-                        yield chunk, self.read_box(chunk)
-                    except CorruptError as error:
-                        yield chunk, error
-
-    def corrupt(self, low: int, high: int, cause: object) -> CorruptError:
-        self.address.check()
-        height = self.chunks[0]
-        first, last = low - low % height, min(high + -high % height, len(self)) - 1
-        return CorruptError(
-            f"{self.label} has a corrupt chunk in rows {first} to {last}: {cause}. "
-            'Copy or write the file again, or pass on_error="skip" to train without them.'
-        )
-
-
 class ThroughH5py(Tiled):
     def __init__(self, address: Address, label: str, dataset: Any, order: tuple[int, ...]) -> None:
-        # The elements of HDF5's array types become further axes.
-        dtype, inner = dataset.dtype.base, dataset.dtype.shape
-        self.ndim = dataset.ndim
-        chunks = dataset.chunks or (1,) * self.ndim
-        super().__init__(address, label, dataset.shape + inner, chunks + inner, dtype, order)
-        self.decoded = True
+        super().__init__(address.grid(dataset), label, order)
+        self.address, self.ndim, self.decoded = address, dataset.ndim, True
         # The size of a ragged element is unknown until it is read.
-        self.cells = 64 if dtype.hasobject else max(1, STEP_BYTES // dtype.itemsize)
+        self.cells = 64 if self.dtype.hasobject else max(1, STEP_BYTES // self.dtype.itemsize)
         self.scratch_bytes = LIBRARY_BYTES + 2 * max(STEP_BYTES, self.chunk_bytes) + 2 * self.chunk_bytes
 
     def prepare(self) -> None:
@@ -180,6 +162,6 @@ class ThroughH5py(Tiled):
             some = rows[positions]
             low, high = int(some.min()), int(some.max()) + 1
             pick = slice(None) if np.array_equal(some, np.arange(low, high)) else some - low
-            for across in boxes(self.shape[1:], self.chunks[1:], self.cells // (high - low)):
+            for across in boxes.cover(self.shape[1:], self.chunks[1:], self.cells // (high - low)):
                 out[positions, *across] = self.read_box((slice(low, high), *across))[pick]
         self.address.check()

@@ -1,20 +1,27 @@
-"""MATLAB v4: matrices one after another, each behind a header of five integers."""
+"""MATLAB v4: matrices one after another, each behind a header of five integers.
 
+SciPy decodes text and sparse matrices. It tells no offsets and loads a variable whole, so numbers are read in place.
+"""
+
+import io
 import struct
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from shmfeed.errors import import_extra
 from shmfeed.formats import matlab
 from shmfeed.formats.array import AnyArray
 from shmfeed.formats.audit import Audit
 from shmfeed.formats.container import Container, Variable
-from shmfeed.formats.flat import Plain, PlainStream, exactly, flat_variable
+from shmfeed.formats.flat import flat_variable
 from shmfeed.storage.files import StoredFile
+from shmfeed.storage.streams import Plain, PlainStream, exactly
 
 TYPES = ("f8", "f4", "i4", "i2", "u2", "u1")
 FULL, TEXT, SPARSE = range(3)
+HEADER_BYTES = 20
 MAX_NAME = 4096
 DOUBLE = matlab.CLASSES["double"]
 
@@ -33,7 +40,7 @@ class Header(NamedTuple):
 
 def header_of(raw: bytes) -> Header | None:
     """None unless these bytes are a sound header. The format has no signature, so this is how it is known."""
-    for machine, order in enumerate("<>" if len(raw) >= 20 else ""):
+    for machine, order in enumerate("<>" if len(raw) >= HEADER_BYTES else ""):
         code, rows, columns, imaginary, name_bytes = struct.unpack_from(f"{order}5i", raw)
         precision, kind = divmod(code - 1000 * machine, 10)
         known = 0 <= precision < len(TYPES) and kind <= SPARSE and imaginary in (0, 1)
@@ -48,14 +55,15 @@ class Mat4(Container):
 
     def __init__(self, file: StoredFile, audit: Audit) -> None:
         super().__init__(file, audit)
+        #: The header of each matrix, and its bytes from there on.
         self.found: dict[str, tuple[Header, Plain]] = {}
         stream = PlainStream(Plain(file, 0, file.size))
-        while stream.position < file.size:
-            if not (header := header_of(exactly(stream, 20))):
-                raise ValueError(f"no MATLAB v4 matrix begins at byte {stream.position - 20:,}")
+        while (start := stream.position) < file.size:
+            if not (header := header_of(exactly(stream, HEADER_BYTES))):
+                raise ValueError(f"no MATLAB v4 matrix begins at byte {start:,}")
             name = exactly(stream, header.name_bytes).rstrip(b"\0").decode("latin-1")
-            self.found[name] = header, Plain(file, stream.position, header.planes * header.plane_bytes)
-            stream.position += self.found[name][1].size
+            stream.position += header.planes * header.plane_bytes
+            self.found[name] = header, Plain(file, start, stream.position - start)
 
     def names(self) -> list[str]:
         return list(self.found)
@@ -64,29 +72,33 @@ class Mat4(Container):
         if name not in self.found:
             return None
         (header, plain), label = self.found[name], self.label(name)
+        if header.kind == FULL:
+            offsets = [HEADER_BYTES + header.name_bytes + plane * header.plane_bytes for plane in range(header.planes)]
+            parts = [flat_variable(plain, label, at, header.shape, header.dtype, fortran=True) for at in offsets]
+            return matlab.with_class(parts, DOUBLE)
+        _scipy(label)
         if header.kind == TEXT:
-            return matlab.text_variable(self.file, label, header.shape, partial(_codes, header, plain))
-        if header.kind == SPARSE:
-            # A table of rows, columns and values, whose last line gives the matrix's shape.
-            table = _load(header, plain)
-            dtype = matlab.complex_type(DOUBLE) if table.shape[1] > 3 else DOUBLE
-            shape = int(table[-1, 0]), int(table[-1, 1])
-            return matlab.sparse_variable(self.file, label, shape, dtype, partial(_triplets, header, plain))
-        offsets = [plane * header.plane_bytes for plane in range(header.planes)]
-        parts = [flat_variable(plain, label, at, header.shape, header.dtype, fortran=True) for at in offsets]
-        return matlab.with_class(parts, DOUBLE)
+            return matlab.text_variable(self.file, label, header.shape, partial(_codes, plain, label))
+        matrix = _load(plain, label)
+        dtype = matlab.complex_type(DOUBLE) if matrix.dtype.kind == "c" else DOUBLE
+        return matlab.sparse_variable(self.file, label, matrix.shape, dtype, partial(_triplets, plain, label))
 
 
-def _load(header: Header, plain: Plain) -> AnyArray:
-    raw = exactly(PlainStream(plain), header.plane_bytes)
-    return np.frombuffer(raw, header.dtype).reshape(header.shape, order="F")
+def _scipy(label: str) -> Any:
+    return import_extra("scipy.io", "formats", f"{label}, which is MATLAB v4 text or a sparse matrix,")
 
 
-def _codes(header: Header, plain: Plain) -> AnyArray:
-    return _load(header, plain).astype(np.uint16)
+def _load(plain: Plain, label: str) -> Any:
+    """The bytes of one matrix are a whole file to SciPy."""
+    alone = io.BytesIO(exactly(PlainStream(plain), plain.size))
+    (value,) = _scipy(label).loadmat(alone, chars_as_strings=False).values()
+    return value
 
 
-def _triplets(header: Header, plain: Plain) -> matlab.Triplets:
-    rows, columns, *parts = _load(header, plain)[:-1].T
-    values = matlab.join_complex(matlab.complex_type(DOUBLE), *parts) if len(parts) > 1 else parts[0]
-    return rows - 1, columns - 1, values
+def _codes(plain: Plain, label: str) -> AnyArray:
+    return np.ascontiguousarray(_load(plain, label)).view(np.uint32)
+
+
+def _triplets(plain: Plain, label: str) -> matlab.Triplets:
+    matrix = _load(plain, label).tocoo()
+    return matrix.row, matrix.col, matrix.data

@@ -17,19 +17,9 @@ from shmfeed.formats import matlab
 from shmfeed.formats.array import AnyArray
 from shmfeed.formats.audit import Audit
 from shmfeed.formats.container import MAX_AXES, MAX_HEADER_BYTES, MAX_NESTING, Container, Variable
-from shmfeed.formats.flat import (
-    Deflated,
-    Packing,
-    Plain,
-    PlainStream,
-    Produced,
-    Readable,
-    exactly,
-    finish,
-    flat_variable,
-    skip,
-)
+from shmfeed.formats.flat import Produced, flat_variable
 from shmfeed.storage.files import StoredFile
+from shmfeed.storage.streams import Deflated, Packing, Plain, PlainStream, Readable, exactly, finish, skip
 
 MATRIX, COMPRESSED, UTF8 = 14, 15, 16
 TYPES = {1: "i1", 2: "u1", 3: "i2", 4: "u2", 5: "i4", 6: "u4", 7: "f4", 9: "f8", 12: "i8", 13: "u8"}

@@ -9,12 +9,13 @@ import h5py
 import numpy as np
 
 from shmfeed.formats import matlab
-from shmfeed.formats.array import AnyArray, Array, Indices
+from shmfeed.formats.array import AnyArray, FileArray, Indices
 from shmfeed.formats.container import Variable, reading
-from shmfeed.formats.flat import Plain, flat_variable
-from shmfeed.formats.hdf5 import Hdf5, address_of, dataset_variable
-from shmfeed.formats.library import LIBRARY_BYTES, Address
+from shmfeed.formats.flat import flat_variable
+from shmfeed.formats.hdf5 import Hdf5, dataset_variable
+from shmfeed.formats.library import LIBRARY_BYTES, Address, address_of
 from shmfeed.storage.files import StoredFile
+from shmfeed.storage.streams import Plain
 
 
 class Mat73(Hdf5):
@@ -54,7 +55,7 @@ class Mat73(Hdf5):
         return matlab.with_class([stored], matlab.CLASSES[kind]) if kind in matlab.CLASSES else stored
 
 
-class Cells(Array):
+class Cells(FileArray):
     """A vector of references, each to the dataset that is one row."""
 
     decoded = True

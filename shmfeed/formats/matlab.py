@@ -11,9 +11,9 @@ from typing import Any, NoReturn, TypeAlias
 import numpy as np
 
 from shmfeed.errors import DataError
-from shmfeed.formats.array import AnyArray, Array, Indices
+from shmfeed.formats.array import AnyArray, FileArray, Indices
 from shmfeed.formats.container import Variable, reading
-from shmfeed.formats.converted import Converted
+from shmfeed.formats.derived import Converted
 from shmfeed.formats.flat import Produced
 from shmfeed.storage.files import StoredFile
 
@@ -84,10 +84,10 @@ def _loaded_lines(load: Callable[[], AnyArray]) -> Iterator[str]:
     return lines(load())
 
 
-def cell_variable(label: str, shape: tuple[int, ...], make: Callable[[], Array]) -> Variable:
+def cell_variable(label: str, shape: tuple[int, ...], make: Callable[[], FileArray]) -> Variable:
     """A cell array, or one field of a struct array, with a sample in each element."""
 
-    def along(axis: int) -> Array:
+    def along(axis: int) -> FileArray:
         if shape[axis] != math.prod(shape):
             raise DataError(
                 f"{label} has the shape {shape}, so a row along axis {axis} would be several cells. "
@@ -122,7 +122,7 @@ def sparse_variable(
     return Variable(label, shape, dtype, "sparse", partial(Sparse, file, label, shape, dtype, load))
 
 
-class Sparse(Array):
+class Sparse(FileArray):
     """Dense rows of a sparse matrix. Its elements stay sparse in the cache, sorted by row."""
 
     def __init__(

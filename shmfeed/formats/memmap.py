@@ -9,7 +9,8 @@ import numpy as np
 from shmfeed.errors import UsageError
 from shmfeed.formats.array import AnyArray, Array, Indices
 from shmfeed.formats.contiguous import Contiguous
-from shmfeed.storage.files import HEAD_BYTES, StoredFile, storage_failure
+from shmfeed.linux import disk
+from shmfeed.storage.files import HEAD_BYTES, StoredFile
 
 
 class Place(NamedTuple):
@@ -21,13 +22,7 @@ class Place(NamedTuple):
 
     def open(self) -> AnyArray:
         """The same view of a new mapping. Writes to it stay in this process, and never reach the file."""
-        self.file.check()
-        # A private mapping is charged in full unless told otherwise, which fails for files larger than RAM.
-        flags = mmap.MAP_PRIVATE | 0x4000  # MAP_NORESERVE
-        try:
-            mapping = mmap.mmap(self.file.descriptor(), 0, flags)
-        except OSError as error:
-            raise storage_failure(self.file.path, error) from None
+        mapping = self.file.map_private()
         view = np.ndarray.__new__(np.memmap, self.shape, self.dtype, mapping, self.offset, self.strides)
         view.filename, view.offset, view.mode, view._mmap = self.file.path, self.offset, "c", mapping  # type: ignore[attr-defined]
         return view
@@ -42,7 +37,7 @@ def place_of(values: AnyArray) -> Place | None:
         return None
     if root.filename is None or not os.path.exists(root.filename):
         raise UsageError("An np.memmap has no file that workers could open. Map a named file, and keep it.")
-    if root.mode == "c" and _has_private_pages(root):
+    if root.mode == "c" and _has_changes(root):
         raise UsageError(
             f'The np.memmap of {root.filename} (mode "c") has changes that are not in its file, which is what '
             "workers read. Save the changes to a file, or make them in map_batch."
@@ -69,17 +64,13 @@ def _begins_as_its_file(root: Any) -> bool:
     return len(head) == wanted and head == root.base[:wanted]
 
 
-def _has_private_pages(root: AnyArray) -> bool:
-    inside = False
-    with open("/proc/self/smaps", "rb") as smaps:
-        for line in smaps:
-            name, value = line.split()[:2]
-            if not name.endswith(b":"):
-                low, high = (int(end, 16) for end in name.split(b"-"))
-                inside = low <= root.ctypes.data < high
-            elif inside and name == b"Anonymous:":
-                return int(value) > 0
-    return False
+def _has_changes(root: Any) -> bool:
+    """Whether a copy-on-write mapping has been written to."""
+    changed = disk.has_private_pages(root.ctypes.data)
+    if changed is None:
+        stored = np.memmap(root.filename, np.uint8, "r", root.offset, (root.nbytes,))
+        return stored.data != np.frombuffer(root.base, np.uint8)[root.offset % mmap.ALLOCATIONGRANULARITY :].data
+    return changed
 
 
 class Strided(Array):

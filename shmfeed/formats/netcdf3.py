@@ -8,8 +8,9 @@ import numpy as np
 from shmfeed.formats import cf
 from shmfeed.formats.audit import Audit
 from shmfeed.formats.container import MAX_AXES, MAX_HEADER_BYTES, Container, Variable
-from shmfeed.formats.flat import Plain, exactly, flat_variable
+from shmfeed.formats.flat import flat_variable
 from shmfeed.storage.files import StoredFile
+from shmfeed.storage.streams import Plain, exactly
 
 SIGNATURES = (b"CDF\x01", b"CDF\x02", b"CDF\x05")
 TYPES = dict(enumerate(["i1", "S1", ">i2", ">i4", ">f4", ">f8", "u1", ">u2", ">u4", ">i8", ">u8"], 1))
@@ -97,7 +98,8 @@ class Netcdf3(Container):
             self.entries = {header.name(): header.variable(lengths) for _ in header.items(VARIABLES)}
         # A record holds one row of each record variable, padded unless there is only one.
         growing = [entry for entry in self.entries.values() if entry.has_records]
-        self.stride = sum(entry.row_bytes + -entry.row_bytes % 4 * (len(growing) > 1) for entry in growing)
+        unit = 4 if len(growing) > 1 else 1
+        self.stride = sum(entry.row_bytes + -entry.row_bytes % unit for entry in growing)
         if self.records == 256**header.count_bytes - 1 and self.stride:
             # The file was streamed, so the count was never filled in.
             self.records = (file.size - min(entry.start for entry in growing)) // self.stride

@@ -11,11 +11,10 @@ import numpy as np
 
 from shmfeed.errors import DataError
 from shmfeed.formats import cf
-from shmfeed.formats.array import AnyArray, Array
+from shmfeed.formats.array import AnyArray, FileArray
 from shmfeed.formats.container import Variable, axis_order
-from shmfeed.formats.converted import Converted
+from shmfeed.formats.derived import Converted, Padded
 from shmfeed.formats.hdf5 import Hdf5
-from shmfeed.formats.padded import Padded
 
 # A variable gets this prefix where a dimension that is not its own has its name.
 RENAMED = "_nc4_non_coord_"
@@ -110,7 +109,7 @@ def _dimension_of(node: Any, axis: int) -> int | str | None:
 
 
 def _padded(stored: Variable, shape: tuple[int, ...], fill: AnyArray | None) -> Variable:
-    def along(axis: int) -> Array:
+    def along(axis: int) -> FileArray:
         return Padded(stored.along(axis), tuple(shape[each] for each in axis_order(len(shape), axis)), fill)
 
     return replace(stored, shape=shape, along=along)

@@ -12,11 +12,12 @@ import deflate
 import numpy as np
 
 from shmfeed.errors import DataError
-from shmfeed.formats.array import AnyArray, Array
+from shmfeed.formats.array import AnyArray, FileArray
 from shmfeed.formats.audit import SAMPLE_BYTES, Audit, rows_agree
-from shmfeed.formats.container import MAX_DEFLATE_RATIO, Container, Variable, axis_order, reading
-from shmfeed.formats.flat import STEP_BYTES, Packing, Plain, PlainStream, Readable, exactly, flat_variable
+from shmfeed.formats.container import Container, Variable, axis_order, reading
+from shmfeed.formats.flat import flat_variable
 from shmfeed.storage.files import StoredFile
+from shmfeed.storage.streams import MAX_DEFLATE_RATIO, STEP_BYTES, Packing, Plain, PlainStream, Readable, exactly
 
 # A header is parsed as Python, which is slow and deep for large texts. This one holds thousands of fields.
 MAX_HEADER_BYTES = 1 << 18
@@ -68,7 +69,7 @@ class Npz(Container):
         plain = Plain(self.file, start, member.file_size)
         variable = _variable(plain, label, self.audit, load)
 
-        def along(axis: int) -> Array:
+        def along(axis: int) -> FileArray:
             # Several keys may be fields of one member.
             if not self.audit.trusts(plain, partial(self._checksum_holds, plain, member.CRC)):
                 raise DataError(f"{label} fails its CRC, so some values are damaged. Copy or write the file again.")
@@ -135,7 +136,7 @@ def _variable(packing: Packing, label: str, audit: Audit, load: Callable[[], Any
         raise ValueError(f"NumPy writes no array of the type {dtype}")
     variable = flat_variable(packing, label, 8 + width + length, tuple(map(int, shape)), dtype, fortran)
 
-    def along(axis: int) -> Array:
+    def along(axis: int) -> FileArray:
         array = variable.along(axis)
 
         def agrees() -> bool:

@@ -7,7 +7,6 @@ A band that got whole rows in order needs no second pass.
 """
 
 import json
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
@@ -15,9 +14,13 @@ from typing import IO, Any
 import msgspec
 import numpy as np
 
-from shmfeed.errors import DataError
-from shmfeed.formats.array import AnyArray, Array, Box, CorruptError, Indices
+from shmfeed.errors import DataError, UsageError
+from shmfeed.formats import boxes
+from shmfeed.formats.array import AnyArray, Array, CorruptError, FileArray, Indices
+from shmfeed.formats.boxes import Box
 from shmfeed.formats.contiguous import Contiguous
+from shmfeed.formats.derived import Derived
+from shmfeed.formats.ragged import Ragged
 from shmfeed.storage.files import SourceChangedError, StoredFile
 
 # The size of a piece and of a band. About four are alive at once.
@@ -27,7 +30,29 @@ PIECE_BYTES = 8 << 20
 Damage = list[tuple[int, int, str]]
 
 
-def write(array: Array, folder: Path, advance: Callable[[int], Any]) -> None:
+def unpacked(array: Array) -> "Unpacked":
+    """A copy of `array` in the cache, whose rows are cheap to read alone."""
+    from shmfeed.storage import cache  # Its imports would slow every start.
+
+    if not isinstance(array, FileArray):
+        raise UsageError(f"{array.label} has no file, so it cannot be cached. Save it to one.")
+    files, tag = array.origin()
+    size = sum(file.size for file in files) if array.dtype.hasobject else len(array) * array.row_bytes
+
+    def fill(folder: Path) -> None:
+        total, unit = (len(array), " rows") if array.dtype.hasobject else (size, "B")
+        text = f"Unpacking {array.label} to the cache, once"
+        with cache.progress(text, total, unit, quiet=size < cache.ANNOUNCED_BYTES) as bar:
+            _write(array, folder, bar.update)
+
+    folder = cache.cached(files, tag, array.label, size, fill)
+    try:
+        return Unpacked(array, folder)
+    except (OSError, ValueError, DataError) as error:
+        raise _lost(array.label, error) from error
+
+
+def _write(array: FileArray, folder: Path, advance: Callable[[int], Any]) -> None:
     with open(folder / "rows", "w+b") as file:
         if array.dtype.hasobject:
             with open(folder / "edges", "wb") as edges:
@@ -37,7 +62,7 @@ def write(array: Array, folder: Path, advance: Callable[[int], Any]) -> None:
     (folder / "damage.json").write_text(json.dumps(damage))
 
 
-def write_rows(array: Array, file: IO[bytes], start: int, advance: Callable[[int], Any]) -> Damage:
+def write_rows(array: FileArray, file: IO[bytes], start: int, advance: Callable[[int], Any]) -> Damage:
     """Write `array` in C order from byte `start`. Corrupt rows are written as zeros, and returned."""
     damage: Damage = []
     row_bytes = array.row_bytes
@@ -51,7 +76,7 @@ def write_rows(array: Array, file: IO[bytes], start: int, advance: Callable[[int
         low, high = box[0].start, box[0].stop
         if isinstance(values, CorruptError):
             damage.append((low, high, str(values)))
-            values = np.zeros([side.stop - side.start for side in box], array.dtype)
+            values = np.zeros(boxes.shape_of(box), array.dtype)
         written.append(box)
         for top in range(low - low % band, high, band):
             first, used = max(top, low), filled.get(top, 0)
@@ -78,7 +103,7 @@ def _put(file: IO[bytes], offset: int, values: AnyArray, dtype: np.dtype[Any]) -
     file.write(np.ascontiguousarray(values, dtype).reshape(-1).view(np.uint8).data)
 
 
-def _write_ragged(array: Array, file: IO[bytes], edges: IO[bytes], advance: Callable[[int], Any]) -> Damage:
+def _write_ragged(array: FileArray, file: IO[bytes], edges: IO[bytes], advance: Callable[[int], Any]) -> Damage:
     damage: Damage = []
     end = 0
     edges.write(np.int64(end).tobytes())
@@ -95,69 +120,44 @@ def _write_ragged(array: Array, file: IO[bytes], edges: IO[bytes], advance: Call
     return damage
 
 
-def reader(array: Array, folder: Path) -> Array:
-    try:
-        damage = json.loads((folder / "damage.json").read_text())
-        return (Ragged if array.dtype.hasobject else Unpacked)(array, folder, damage)
-    except (OSError, ValueError, DataError) as error:
-        raise _lost(array.label, error) from error
-
-
 def _lost(label: str, error: Exception) -> SourceChangedError:
     return SourceChangedError(
         f"The cached copy of {label} is gone or damaged ({error}) Run shmfeed cache --clear, and start again."
     )
 
 
-def _refuse_damaged(damage: Damage, rows: Indices) -> None:
-    for low, high, message in damage:
-        if ((rows >= low) & (rows < high)).any():
-            raise CorruptError(message)
-
-
-class Unpacked(Contiguous):
+class Unpacked(Derived):
     """Rows in the cache, under the name of the array that they came from."""
 
-    def __init__(self, array: Array, folder: Path, damage: Damage) -> None:
-        super().__init__(StoredFile.at(str(folder / "rows")), array.label, 0, array.shape, array.dtype)
-        self.path, self.damage = array.path, damage
+    def __init__(self, array: Array, folder: Path) -> None:
+        rows = StoredFile.at(str(folder / "rows"))
+        if array.dtype.hasobject:
+            edges = StoredFile.at(str(folder / "edges"))
+            super().__init__([Ragged(edges, rows, array.label, range(len(array)), _decode)], "")
+        else:
+            super().__init__([Contiguous(rows, array.label, 0, array.shape, array.dtype)], "")
+        self.path, self.verbatim = array.path, self.parts[0].verbatim
+        self.damage: Damage = json.loads((folder / "damage.json").read_text())
 
     def read_into(self, rows: Indices, out: AnyArray) -> None:
-        if self.damage and out.size:
-            run = out.size // (len(rows) * math.prod(self.shape[1:]))
-            _refuse_damaged(self.damage, rows[:, None] + np.arange(run))
+        self.read_runs(rows, 1, out)
+
+    def read_runs(self, starts: Indices, length: int, out: AnyArray) -> None:
+        for low, high, message in self.damage:
+            if ((starts + length > low) & (starts < high)).any():
+                raise CorruptError(message)
         try:
-            super().read_into(rows, out)
-        except DataError as error:
-            raise _lost(self.label, error) from error
-
-
-class Ragged(Array):
-    """Rows of any size in the cache: msgpack records, and the offsets between them."""
-
-    def __init__(self, array: Array, folder: Path, damage: Damage) -> None:
-        self.path, self.label, self.shape, self.dtype = array.path, array.label, array.shape, array.dtype
-        self.damage = damage
-        records, edges = StoredFile.at(str(folder / "rows")), StoredFile.at(str(folder / "edges"))
-        self.records = Contiguous(records, self.label, 0, (records.size,), np.dtype(np.uint8))
-        self.spans = Contiguous(edges, self.label, 0, (len(self), 2), np.dtype(np.int64), stride=8)
-
-    def read_into(self, rows: Indices, out: AnyArray) -> None:
-        _refuse_damaged(self.damage, rows)
-        spans = np.empty((len(rows), 2), np.int64)
-        try:
-            self.spans.read_into(rows, spans)
-            for index, span in enumerate(spans):
-                record = np.empty(span[1] - span[0], np.uint8)
-                self.records.read_into(span[:1], record)
-                row = msgspec.msgpack.decode(record.data)
-                if isinstance(row, list):
-                    descr, shape, raw = row
-                    dtype = np.dtype(descr if isinstance(descr, str) else _tuples(descr))
-                    row = np.frombuffer(raw, dtype).reshape(shape).copy()
-                out[index] = row
+            self.parts[0].read_runs(starts, length, out)
         except (DataError, msgspec.DecodeError, ValueError, TypeError) as error:
             raise _lost(self.label, error) from error
+
+
+def _decode(record: bytearray) -> Any:
+    row = msgspec.msgpack.decode(record)
+    if not isinstance(row, list):
+        return row
+    descr, shape, raw = row
+    return np.frombuffer(raw, np.dtype(_tuples(descr))).reshape(shape).copy()
 
 
 def _tuples(descr: Any) -> Any:

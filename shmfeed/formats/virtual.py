@@ -13,10 +13,10 @@ from typing import Any
 import h5py
 
 from shmfeed.errors import DataError
-from shmfeed.formats.array import Array
-from shmfeed.formats.container import Variable, native, reading
-from shmfeed.formats.joined import Joined, Part
-from shmfeed.formats.library import Address
+from shmfeed.formats.array import FileArray, native
+from shmfeed.formats.container import Variable, reading
+from shmfeed.formats.library import Address, address_of
+from shmfeed.formats.stitched import Part, Stitched
 from shmfeed.storage.files import StoredFile
 
 # libhdf5 keeps every source open, and workers must stay within 256 descriptors.
@@ -51,7 +51,7 @@ class Sources:
                     raise missing
                 yield mapping, source, label
 
-    def joined(self, address: Address, describe: Callable[..., Variable]) -> Array | None:
+    def joined(self, address: Address, describe: Callable[..., Variable]) -> FileArray | None:
         """A reader of its own, if each source gives a run of whole rows and together they give all."""
         shape, parts = self.dataset.shape, {}
         for mapping, source, label in self._each():
@@ -66,12 +66,10 @@ class Sources:
         runs = sorted(parts, key=lambda run: run.start)
         if not runs or [0, *(run.stop for run in runs)] != [*(run.start for run in runs), shape[0]]:
             return None
-        return Joined(address, self.label, [parts[run] for run in runs])
+        return Stitched(address, self.label, [parts[run] for run in runs])
 
     def address(self, own: Address) -> Address:
         """The address for libhdf5 to read it by, with every file that it will open."""
-        from shmfeed.formats.hdf5 import address_of  # That module imports this one.
-
         files, plugins = dict.fromkeys(own.files), False
         for _, source, label in self._each():
             address = address_of(source, label)
@@ -106,7 +104,9 @@ def _find(name: str, parent: str, prefix: str | None) -> str | None:
     """The file that libhdf5 would open, by its order of search."""
     relative = os.path.basename(name) if os.path.isabs(name) else name
     folders = [*os.environ.get("HDF5_VDS_PREFIX", "").split(":"), prefix, os.path.dirname(parent)]
-    places = [name] * os.path.isabs(name) + [os.path.join(folder, relative) for folder in folders if folder]
+    places = [os.path.join(folder, relative) for folder in folders if folder]
+    if os.path.isabs(name):
+        places.insert(0, name)
     return next(filter(os.path.isfile, places), None)
 
 

@@ -3,18 +3,22 @@
 The choice sets the order of a shuffle, so it depends on the data's layout alone, never on workers or memory.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
 from shmfeed.errors import DataError
+from shmfeed.formats import library, packed
 from shmfeed.formats.array import Array, Indices, InMemory
-from shmfeed.formats.contiguous import MAX_MAPPED, TINY_ROW, Contiguous
+from shmfeed.formats.contiguous import TINY_ROW
+from shmfeed.formats.unpack import unpacked
 from shmfeed.pipeline import window
 from shmfeed.pipeline.pipeline import Pipeline
 from shmfeed.sources.column import Column
 from shmfeed.sources.rows import Rows
+from shmfeed.storage import files
 
 # What the default budget has room for. A tenth more lets chunks of "about 2 MiB" through.
 MAX_WINDOW = (256 << 20) * 11 // 10
@@ -25,15 +29,20 @@ PLAIN_BLOCK = 1 << 20
 MAX_BLOCK_ROWS = 1 << 14
 # Compressed arrays up to this size in all, such as labels, are decoded once and held by the template.
 MAX_HELD = 16 << 20
+# A mapping costs each worker page tables of 1/512 of its size. This much is affordable at any worker count.
+MAX_MAPPED = 256 << 20
 # Each mapping keeps a descriptor open.
 MAX_MAPPED_FILES = 32
 # Page tables that all workers together may spend on mapping large rows, which are copied 1.6 times as fast.
 PAGE_TABLES = 8 << 20
+# A selection is gone through this many rows at a time, since it may have more than fit in the budget as int64.
+SELECTION_STEP = 1 << 18
 
 
 @dataclass
 class Reading:
     rows: Rows
+    #: The memory of all processes together for decoded arrays, selections, and the descriptions of shards.
     held_bytes: int = 0
     #: The first sample of each block, and then the total. None where rows are read one by one.
     edges: Indices | None = None
@@ -44,66 +53,95 @@ class Reading:
     #: Whether even the blocked columns are mapped, so that no block need be read.
     mapped: bool = False
 
-    def replace_column(self, index: int, column: Column) -> None:
-        self.rows = replace(self.rows, columns=(*self.rows.columns[:index], column, *self.rows.columns[index + 1 :]))
+    @property
+    def scratch_bytes(self) -> int:
+        """Heap that one worker needs to read the rows."""
+        return max(column.joined.scratch_bytes for column in self.rows.columns)
 
-    def give_random_access(self, index: int, *, only_required: bool = False) -> None:
-        column = self.rows.columns[index]
-        small = self.held_bytes + _stored_bytes(column) <= MAX_HELD
-        shards = [
-            self._unpack(shard, small) if shard.must_unpack or (shard.chunk_rows > 1 and not only_required) else shard
-            for shard in column.shards
-        ]
-        self.replace_column(index, replace(column, shards=tuple(shards)))
+    @property
+    def decodes_rows(self) -> bool:
+        """Whether reading is the costly kind, that is, decoding rows one by one."""
+        return any(column.decoded and column.chunk_rows == 1 for column in self.rows.columns)
 
-    def _unpack(self, shard: Array, small: bool) -> Array:
-        if shard.dtype.hasobject:
-            return shard
-        if small:
-            values = np.empty(shard.shape, shard.dtype)
-            try:
-                if len(shard):
-                    shard.read_into(np.arange(len(shard)), values)
-            except DataError:
-                # The damage is reported at the rows that it touches, if they are ever wanted.
-                if not shard.must_unpack:
-                    return shard
-            else:
-                self.held_bytes += values.nbytes
-                return InMemory(values, shard.label)
-        from shmfeed.storage.cache import unpacked  # Its imports would slow every start.
+    @property
+    def keeps_blocks(self) -> bool:
+        """Whether a block costs enough to be worth keeping from one epoch to the next."""
+        return any(self.rows.columns[index].decoded for index in self.blocked)
 
-        return unpacked(shard)
+    def close(self) -> None:
+        """Let go of this process's open files. A later read opens them again."""
+        files.close_all()
+        library.close_all()
 
 
 def arrange(pipeline: Pipeline, workers: int) -> Reading:
+    """The pipeline's own source is left as it is."""
     reading = Reading(pipeline.source, window=pipeline.window)
     for index in range(len(reading.rows.columns)):
-        reading.give_random_access(index, only_required=True)
+        _give_random_access(reading, index, only_required=True)
     leader = leader_of(reading.rows, pipeline)
     if leader is not None:
         _divide(reading, leader, bool(pipeline.shuffle))
     for index in range(len(reading.rows.columns)):
         if index not in reading.blocked:
-            reading.give_random_access(index)
+            _give_random_access(reading, index, only_required=False)
     _map(reading, workers)
     for column in reading.rows.columns:
-        for shard in column.shards:
-            shard.prepare()
+        column.joined.prepare()
+    # Only now, since what is held so far decides what else is, and with that the order.
+    reading.held_bytes += _description_bytes(reading, pipeline.source, workers)
     return reading
 
 
+def _description_bytes(reading: Reading, source: Rows, workers: int) -> int:
+    columns = (*source.columns, *reading.rows.columns)
+    picks = {id(pick): pick for column in columns for pick in column.picks}
+    chosen = sum(pick.nbytes for pick in picks.values() if not isinstance(pick, range))
+    # Workers share the pages of a selection, and each has page tables for them.
+    total = chosen + chosen * workers // 512 + (0 if reading.edges is None else reading.edges.nbytes)
+    for original, column in zip(source.columns, reading.rows.columns, strict=True):
+        total += packed.held_bytes(column.shards, workers + 1)
+        if original.shards is not column.shards:
+            total += packed.held_bytes(original.shards, 1)
+    return total
+
+
+def _replace_shards(reading: Reading, index: int, shards: Iterable[Array]) -> None:
+    columns = list(reading.rows.columns)
+    columns[index] = replace(columns[index], shards=packed.compact(shards, len(columns[index].shards)))
+    reading.rows = replace(reading.rows, columns=tuple(columns))
+
+
+def _give_random_access(reading: Reading, index: int, *, only_required: bool) -> None:
+    column = reading.rows.columns[index]
+    traits = column.joined.traits
+    chosen = traits["must_unpack"] if only_required else traits["must_unpack"] | (traits["chunk_rows"] > 1)
+    if chosen.any() and not column.dtype.hasobject:
+        small = reading.held_bytes + _stored_bytes(column) <= MAX_HELD
+        pairs = zip(column.shards, chosen, strict=True)
+        _replace_shards(
+            reading, index, (_unpack(reading, shard, small) if wanted else shard for shard, wanted in pairs)
+        )
+
+
+def _unpack(reading: Reading, shard: Array, small: bool) -> Array:
+    if not small:
+        return unpacked(shard)
+    try:
+        values = shard.read(np.arange(len(shard))) if len(shard) else np.empty(shard.shape, shard.dtype)
+    except DataError:
+        # The damage is reported at the rows that it touches, if they are ever wanted.
+        return unpacked(shard) if shard.must_unpack else shard
+    reading.held_bytes += values.nbytes
+    return InMemory(values, shard.label)
+
+
 def _stored_bytes(column: Column) -> int:
-    return int(column.edges[-1]) * column.shards[0].row_bytes
+    return len(column.joined) * column.joined.row_bytes
 
 
 def _is_tiny(column: Column) -> bool:
-    return 0 < column.row_bytes < TINY_ROW and all(isinstance(shard, Contiguous) for shard in column.shards)
-
-
-def _block_rows(shard: Array, widest: int) -> int:
-    wanted = min((MIN_DECODED_BLOCK if shard.decoded else PLAIN_BLOCK) // widest, MAX_BLOCK_ROWS)
-    return shard.chunk_rows * max(wanted // shard.chunk_rows, 1)
+    return 0 < column.row_bytes < TINY_ROW and bool(column.joined.traits["verbatim"].all())
 
 
 def leader_of(rows: Rows, pipeline: Pipeline) -> int | None:
@@ -127,32 +165,74 @@ def leader_of(rows: Rows, pipeline: Pipeline) -> int | None:
 
 def _divide(reading: Reading, leader: int, shuffled: bool) -> None:
     column = reading.rows.columns[leader]
-    steps = [_block_rows(shard, column.row_bytes) for shard in column.shards]
-    starts = [np.arange(low, high, step) for (low, high), step in zip(pairwise(column.edges), steps, strict=True)]
-    edges, length = np.concatenate([*starts, column.edges[-1:]]), len(column)
+    steps = _block_rows(column)
+    counts = -(-column.joined.traits["rows"] // steps)
+    within = np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+    edges = np.append(column.edges[:-1].repeat(counts) + within * steps.repeat(counts), column.edges[-1])
     if column.unbroken():
-        edges = (edges - column.locate(np.zeros(1, np.int64))).clip(0, length)
+        edges = (edges - column.locate(np.zeros(1, np.int64))).clip(0, len(column))
     else:
-        chosen = column.locate(np.arange(length))
-        if (chosen[1:] < chosen[:-1]).any():
+        if not _ascends(column):
             if not shuffled:
                 return
             # A shuffle does not care in which order the rows were chosen.
-            reading.rows = reading.rows.select(order := chosen.argsort(kind="stable"))
-            chosen = chosen[order]
-        edges = chosen.searchsorted(edges)
-    reading.edges = _even_out(edges, max(steps)) if column.picks or len(steps) > 1 else edges
-
-    def follows(other: Column) -> bool:
-        if _is_tiny(other) and _stored_bytes(other) > MAX_MAPPED // 8:
-            return _same_rows(other, column)
-        shards = zip(steps, other.shards, strict=False)
-        aligned = all(step % shard.chunk_rows == 0 or step >= len(shard) for step, shard in shards)
-        return other.chunk_rows > 1 and not other.dtype.hasobject and aligned and _same_rows(other, column)
-
+            reading.rows = reading.rows.select(_ascending_order(column))
+        below = np.zeros_like(edges)
+        for _, rows in _chosen_rows(reading.rows.columns[leader]):
+            below += rows.searchsorted(edges)
+        edges = below
+    reading.edges = _even_out(edges, int(steps.max())) if column.picks or len(steps) > 1 else edges
     columns = reading.rows.columns
-    column = columns[leader]
-    reading.blocked = tuple(i for i, other in enumerate(columns) if i == leader or follows(other))
+    reading.blocked = tuple(
+        i for i, other in enumerate(columns) if i == leader or _follows(other, columns[leader], steps)
+    )
+
+
+def _block_rows(column: Column) -> Indices:
+    """For each shard, a whole number of its chunks."""
+    traits = column.joined.traits
+    wanted = np.where(traits["decoded"], MIN_DECODED_BLOCK, PLAIN_BLOCK) // column.row_bytes
+    steps: Indices = traits["chunk_rows"] * (wanted.clip(max=MAX_BLOCK_ROWS) // traits["chunk_rows"]).clip(min=1)
+    return steps
+
+
+def _chosen_rows(column: Column) -> Iterator[tuple[int, Indices]]:
+    """The row of every sample, in stretches, each with its first sample."""
+    for low in range(0, len(column), SELECTION_STEP):
+        yield low, column.locate(np.arange(low, min(low + SELECTION_STEP, len(column))))
+
+
+def _ascends(column: Column) -> bool:
+    last = 0
+    for _, rows in _chosen_rows(column):
+        if rows[0] < last or (rows[1:] < rows[:-1]).any():
+            return False
+        last = rows[-1]
+    return True
+
+
+def _ascending_order(column: Column) -> Indices:
+    """A stable argsort of the samples by their rows, in no more memory than its result."""
+    length = len(column)
+    if length * len(column.joined) >= 1 << 63:
+        return column.locate(np.arange(length)).argsort(kind="stable")
+    keys = np.empty(length, np.int64)
+    for low, rows in _chosen_rows(column):
+        keys[low : low + len(rows)] = rows * length + np.arange(low, low + len(rows))
+    keys.sort()
+    keys %= length
+    return keys
+
+
+def _follows(other: Column, leader: Column, steps: Indices) -> bool:
+    """Whether another column is best read in the leader's blocks, and can be."""
+    if not _same_rows(other, leader):
+        return False
+    if _is_tiny(other) and _stored_bytes(other) > MAX_MAPPED // 8:
+        return True
+    traits = other.joined.traits
+    aligned = (steps % traits["chunk_rows"] == 0) | (steps >= traits["rows"])
+    return other.chunk_rows > 1 and not other.dtype.hasobject and bool(aligned.all())
 
 
 def _same_rows(one: Column, other: Column) -> bool:
@@ -171,17 +251,20 @@ def _even_out(edges: Indices, most: int) -> Indices:
 
 def _map(reading: Reading, workers: int) -> None:
     """Map what costs few page tables, tiny rows first, since they gain most."""
-    room, files = max(MAX_MAPPED * 9 // 8, PAGE_TABLES * 512 // max(workers, 2)), MAX_MAPPED_FILES * 2
+    room, descriptors = max(MAX_MAPPED * 9 // 8, PAGE_TABLES * 512 // max(workers, 2)), MAX_MAPPED_FILES * 2
     unmapped = set(reading.blocked)
     for index, column in sorted(enumerate(reading.rows.columns), key=lambda each: each[1].row_bytes):
-        shards = [shard for shard in column.shards if isinstance(shard, Contiguous)]
-        fits = shards and _stored_bytes(column) <= room and len(shards) <= files
-        if index in reading.blocked:
-            fits = fits and _is_tiny(column) and all(shard.stride == shard.row_bytes for shard in shards)
+        traits = column.joined.traits
+        size, count = int(traits["mappable_bytes"].sum()), int(np.count_nonzero(traits["mappable_bytes"]))
+        if not count or size > room or count > descriptors or len(traits) > packed.MAX_LIVE:
+            continue
+        tiny = column.row_bytes < TINY_ROW and bool(traits["mappable_bytes"][traits["rows"] > 0].all())
+        if index in reading.blocked and not tiny:
+            continue
         # A fault reads from the disk one page at a time, where hints and preadv read many at once.
-        if fits and ((_is_tiny(column) and index not in reading.blocked) or all(shard.is_cached() for shard in shards)):
-            room, files = room - _stored_bytes(column), files - len(shards)
+        gains_when_cold = tiny and index not in reading.blocked
+        if gains_when_cold or all(shard.is_cached() for shard in column.shards if shard.mappable_bytes):
+            room, descriptors = room - size, descriptors - count
             unmapped.discard(index)
-            for shard in shards:
-                shard.map()
+            _replace_shards(reading, index, (shard.mapped() for shard in column.shards))
     reading.mapped = not unmapped

@@ -11,10 +11,10 @@ import numpy as np
 from shmfeed import nest
 from shmfeed.errors import DataError, UsageError
 from shmfeed.formats import library
-from shmfeed.formats.array import Array
+from shmfeed.formats.array import AnyArray, FileArray, native
 from shmfeed.formats.audit import Audit
-from shmfeed.formats.container import MAX_NESTING, MAX_ROW_BYTES, Container, Variable, native, reading
-from shmfeed.formats.converted import Converted, Reshaped, stack_objects
+from shmfeed.formats.container import MAX_NESTING, MAX_ROW_BYTES, Container, Variable, reading
+from shmfeed.formats.derived import Converted, Reshaped
 from shmfeed.formats.detect import opened
 from shmfeed.sources.column import Column
 from shmfeed.sources.rows import Rows
@@ -37,7 +37,7 @@ def arrays(paths: Paths, keys: Any = None, *, axis: Any = None) -> Rows:
         raise UsageError(f"keys must be a name, or a tuple or dict of names, but is {keys!r:.200}.")
     axes = _spread(axis, structure, keys)
     listing = expand(paths)
-    shards: list[list[Array]] = []
+    shards: list[list[FileArray]] = []
     inferred = None
     audit = Audit()
     try:
@@ -98,7 +98,7 @@ def _look_up(container: Container, name: str) -> Variable | None:
         return None
     label, dtype = container.label(name), native(whole.dtype[field])
 
-    def along(axis: int) -> Array:
+    def along(axis: int) -> FileArray:
         if axis >= len(whole.shape):
             raise UsageError(f"axis={axis} lies within the field {label}. Use an axis of {whole.label}.")
         return Converted([whole.along(axis)], itemgetter(field), dtype, f"field {field!r}", label)
@@ -156,7 +156,7 @@ def _checked(variable: Variable, axis: int) -> int:
     return int(axis) % len(variable.shape)
 
 
-def reader(variable: Variable, axis: int) -> Array:
+def reader(variable: Variable, axis: int) -> FileArray:
     _require_rows(variable)
     if variable.dtype.names and variable.dtype.hasobject:
         raise UsageError(
@@ -170,5 +170,19 @@ def reader(variable: Variable, axis: int) -> Array:
             "and the limit is 4 GiB. Choose another axis, or write the file again if its header is damaged."
         )
     if array.dtype.hasobject and len(array.shape) > 1:
-        return Reshaped(array, partial(stack_objects, array.label), array.shape[:1], "stacked")
+        return Reshaped(array, partial(_stack_objects, array.label), array.shape[:1], "stacked")
     return array
+
+
+def _stack_objects(label: str, rows: AnyArray) -> AnyArray:
+    """Rows that each hold several strings or sequences, as one array a row."""
+    out = np.empty(len(rows), object)
+    for index, row in enumerate(rows):
+        try:
+            out[index] = row.flat[0] if row.size == 1 else np.array(row.tolist())
+        except ValueError:
+            raise DataError(
+                f"A row of {label} holds several sequences of unequal lengths, which make no array. "
+                "Store one sequence a row, or read the file with shmfeed.samples."
+            ) from None
+    return out

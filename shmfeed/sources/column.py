@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from shmfeed import nest
 from shmfeed.errors import DataError
-from shmfeed.formats.array import AnyArray, Array, Forgetful, Indices
-from shmfeed.formats.contiguous import Contiguous
+from shmfeed.formats import packed
+from shmfeed.formats.array import MAX_ROWS_AT_ONCE, AnyArray, Array, Forgetful, Indices
+from shmfeed.formats.joined import Joined
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +27,10 @@ class Runs:
     def __len__(self) -> int:
         return int(self.edges[-1])
 
+    @property
+    def nbytes(self) -> int:
+        return self.starts.nbytes + self.edges.nbytes
+
     def __getitem__(self, samples: Indices) -> Indices:
         run = self.edges.searchsorted(samples, "right") - 1
         return self.starts[run] + (samples - self.edges[run]) * self.stride
@@ -37,7 +41,8 @@ Pick: TypeAlias = "range | AnyArray | Runs"
 
 @dataclass(frozen=True, eq=False)
 class Column(Forgetful):
-    shards: tuple[Array, ...]
+    #: Thousands are packed, and costly to go through. `joined.traits` tells about all of them at once.
+    shards: Sequence[Array]
     #: Each maps a sample's number to a number of the next; the last maps to a row of the joined shards.
     picks: tuple[Pick, ...] = ()
     #: Where it slides, the rows of a sample, counted from the one that `picks` gives.
@@ -59,40 +64,46 @@ class Column(Forgetful):
                     f"{shard.label} has rows of {shard.shape[1:]} {shard.dtype}, but {first.label} has rows "
                     f"of {first.shape[1:]} {first.dtype}. Shards must agree: convert one, or leave it out."
                 )
-        return cls(tuple(shards), ambiguous=ambiguous, names=names)
+        return cls(packed.compact(shards, len(shards)), ambiguous=ambiguous, names=names)
 
     @cached_property
+    def joined(self) -> Joined:
+        return Joined(self.shards)
+
+    @property
     def edges(self) -> Indices:
         """The first row of each shard, and then the total."""
-        return np.cumsum([0, *map(len, self.shards)], dtype=np.int64)
-
-    def gaps(self) -> Indices:
-        """See `Array.gaps`. These count through the joined shards."""
-        return np.concatenate([shard.gaps + first for shard, first in zip(self.shards, self.edges, strict=False)])
+        return self.joined.edges
 
     def __len__(self) -> int:
-        return len(self.picks[0]) if self.picks else int(self.edges[-1])
+        return len(self.picks[0]) if self.picks else len(self.joined)
 
     @property
     def label(self) -> str:
-        more = f" and {len(self.shards) - 1} more shards" if len(self.shards) > 1 else ""
-        return self.shards[0].label + more
+        return self.joined.label
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        return self.shards[0].dtype
+        return self.joined.dtype
 
     @cached_property
     def row_shape(self) -> tuple[int, ...]:
-        return (() if self.offsets is None else self.offsets.shape) + self.shards[0].shape[1:]
+        return (() if self.offsets is None else self.offsets.shape) + self.joined.shape[1:]
 
     @cached_property
     def row_bytes(self) -> int:
         return math.prod(self.row_shape) * self.dtype.itemsize
 
-    @cached_property
+    @property
     def chunk_rows(self) -> int:
-        return max(shard.chunk_rows for shard in self.shards)
+        return self.joined.chunk_rows
+
+    @property
+    def decoded(self) -> bool:
+        return self.joined.decoded
+
+    def shard_paths(self) -> list[str | None]:
+        return packed.paths_of(self.shards)
 
     def select(self, pick: Pick) -> "Column":
         return replace(self, picks=(pick, *self.picks))
@@ -120,72 +131,45 @@ class Column(Forgetful):
         return out
 
     def read_into(self, samples: Indices, out: AnyArray) -> None:
-        rows = self.locate(samples)
-        if self.offsets is not None and not self._one_read(rows):
-            rows = self.spanned(samples).reshape(-1)
-            out = out.reshape(len(rows), *self.row_shape[1:])
-        if len(self.shards) == 1:
-            return self.shards[0].read_into(rows, out)
-        owners = self.edges.searchsorted(rows, "right") - 1
-        rows = rows - self.edges[owners]
-        # Large plain rows are read where they belong. The rest are read a shard at a time, and then moved.
-        in_place = self.row_bytes >= 16384 and self.chunk_rows == 1
-        order = None if in_place or (owners[1:] >= owners[:-1]).all() else owners.argsort(kind="stable")
-        if order is not None:
-            owners, rows = owners[order], rows[order]
-        target = out if order is None else np.empty_like(out)
-        cuts = [0, *(np.flatnonzero(owners[1:] != owners[:-1]) + 1).tolist(), len(rows)]
-        for low, high in pairwise(cuts):
-            self.shards[owners[low]].read_into(rows[low:high], target[low:high])
-        if order is not None:
-            out[order] = target
-        return None
+        # Rows of chunks come a block at a time, which must not be divided.
+        if len(samples) > MAX_ROWS_AT_ONCE and self.chunk_rows == 1:
+            for low in range(0, len(samples), MAX_ROWS_AT_ONCE):
+                self.read_into(samples[low : low + MAX_ROWS_AT_ONCE], out[low : low + MAX_ROWS_AT_ONCE])
+        elif self.offsets is None:
+            self.joined.read_runs(self.locate(samples), 1, out)
+        else:
+            rows = out.reshape(len(samples) * len(self.offsets), *self.row_shape[1:])
+            if self._consecutive:
+                self.joined.read_runs(self.locate(samples), len(self.offsets), rows)
+            else:
+                self.joined.read_spread(self.locate(samples), self.offsets, rows)
 
     @cached_property
     def _consecutive(self) -> bool:
-        return (
-            self.offsets is not None
-            and np.array_equal(self.offsets, np.arange(len(self.offsets)))
-            and all(isinstance(shard, Contiguous) and shard.stride == shard.row_bytes for shard in self.shards)
-        )
-
-    def _one_read(self, rows: Indices) -> bool:
-        """Whether each of these sliding samples is one stretch of one file."""
-        if not self._consecutive or len(self.shards) == 1:
-            return self._consecutive
-        last = rows + (self.row_shape[0] - 1)
-        return np.array_equal(self.edges.searchsorted(rows, "right"), self.edges.searchsorted(last, "right"))
+        return self.offsets is not None and np.array_equal(self.offsets, np.arange(len(self.offsets)))
 
     def will_need(self, first: int, last: int) -> None:
         """Hint at the ascending samples from one to another, unless they are far apart."""
         low, high = self.locate(np.array([first, last])).tolist()
-        shard = int(self.edges.searchsorted(low, "right")) - 1
-        if high - low < 4 * (last - first + 1) and high < self.edges[shard + 1]:
-            self.shards[shard].will_need(low - int(self.edges[shard]), high + 1 - int(self.edges[shard]))
+        if high - low < 4 * (last - first + 1):
+            self.joined.will_need(low, high + 1)
 
     def chunk_edges(self, samples: Indices) -> list[int]:
         """Where ascending samples pass from one chunk to the next, with 0 and their number."""
         rows = self.locate(samples)
-        owners = self.edges.searchsorted(rows, "right") - 1
-        chunks = (rows - self.edges[owners]) // np.array([shard.chunk_rows for shard in self.shards])[owners]
+        owners = self.joined.owners(rows)
+        chunks = (rows - self.edges[owners]) // self.joined.traits["chunk_rows"][owners]
         return [0, *(np.flatnonzero(np.diff(chunks) | np.diff(owners)) + 1).tolist(), len(rows)]
 
-    def _owner(self, row: int) -> tuple[Array, int]:
-        """The shard that has a row of the joined shards, and the row's number there."""
-        shard = int(self.edges.searchsorted(row, "right")) - 1
-        return self.shards[shard], row - int(self.edges[shard])
-
     def describe(self, sample: int) -> str:
-        shard, row = self._owner(int(self.locate(np.array([sample]))[0]))
-        return shard.describe(row)
+        return self.joined.describe(int(self.locate(np.array([sample]))[0]))
 
     def samples(self, numbers: Indices) -> list[Any]:
         """Each of these samples, as a value that shares nothing with the source or with the others."""
         if not self.dtype.hasobject:
             values = self.read(numbers)
             return [values[0]] if len(values) == 1 else [value.copy() for value in values]
-        owners = map(self._owner, self.spanned(numbers).ravel().tolist())
-        objects = [shard.sample(row) for shard, row in owners]
+        objects = [self.joined.sample(row) for row in self.spanned(numbers).ravel().tolist()]
         if self.offsets is None:
             return objects
         span = len(self.offsets)

@@ -4,7 +4,7 @@ import errno
 import math
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import reduce
 from typing import Any
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from shmfeed.errors import DataError, ShmfeedError, UsageError
 from shmfeed.formats import unpack
-from shmfeed.formats.array import AnyArray, CorruptError
+from shmfeed.formats.array import AnyArray, CorruptError, FileArray
 from shmfeed.formats.container import reading
 from shmfeed.formats.detect import opened
 from shmfeed.sources.arrays import arrays, find, reader
@@ -100,16 +100,23 @@ def _write(columns: dict[str, Column], path: str, advance: Callable[[int], Any])
             offsets.append(dataset.id.get_offset() or 0)
     with open(path, "r+b") as raw:
         for offset, column in zip(offsets, columns.values(), strict=True):
-            for shard, first in zip(column.shards, column.edges.tolist(), strict=False):
+            for shard, first in _shards(column):
                 if damage := unpack.write_rows(shard, raw, offset + first * column.row_bytes, advance):
                     raise CorruptError(damage[0][2])
         raw.flush()
         os.fsync(raw.fileno())
 
 
+def _shards(column: Column) -> Iterator[tuple[FileArray, int]]:
+    """Each shard, and its first row in the copy."""
+    for shard, first in zip(column.shards, column.edges.tolist(), strict=False):
+        assert isinstance(shard, FileArray)
+        yield shard, first
+
+
 def _sum_of_source(column: Column, advance: Callable[[int], Any]) -> int:
     total = 0
-    for shard, first in zip(column.shards, column.edges.tolist(), strict=False):
+    for shard, first in _shards(column):
         for box, values in shard.pieces(max(1, unpack.PIECE_BYTES // 8 // column.dtype.itemsize)):
             if isinstance(values, CorruptError):
                 raise values

@@ -97,7 +97,7 @@ class Rows(Forgetful):
             if paths := column.sample_paths():
                 return paths
         for column in self.columns:
-            if paths := [shard.path for shard in column.shards if shard.path]:
+            if paths := [path for path in column.shard_paths() if path]:
                 return paths
         return []
 

@@ -89,7 +89,7 @@ def unbroken_runs(columns: Sequence[Column], across_files: bool) -> Indices:
     length = len(columns[0])
     edges = [np.array([0, length])]
     for column in columns:
-        breaks = column.gaps() if across_files else np.concatenate([column.gaps(), column.edges])
+        breaks = column.joined.gaps if across_files else np.concatenate([column.joined.gaps, column.edges])
         if column.unbroken():
             edges.append((breaks - column.locate(np.zeros(1, np.int64))).clip(0, length))
         else:

@@ -26,8 +26,6 @@ from typing import Any, NamedTuple
 import xxhash
 
 from shmfeed.errors import DataError, UsageError, printable
-from shmfeed.formats import unpack
-from shmfeed.formats.array import Array
 from shmfeed.storage import in_use
 from shmfeed.storage.files import SourceChangedError, StoredFile, renumbers
 
@@ -99,32 +97,16 @@ def cached(files: Sequence[StoredFile], tag: str, label: str, size_hint: int, fi
     return folder
 
 
-def unpacked(array: Array) -> Array:
-    """A copy of `array` in the cache, whose rows are cheap to read alone: `Contiguous` unless ragged."""
-    files, tag = array.origin()
-    if not files:
-        raise UsageError(f"{array.label} has no file, so it cannot be cached. Save it to one.")
-    size = sum(file.size for file in files) if array.dtype.hasobject else len(array) * array.row_bytes
-
-    def fill(folder: Path) -> None:
-        total = len(array) if array.dtype.hasobject else size
-        text, unit = f"Unpacking {array.label} to the cache, once", " rows" if array.dtype.hasobject else "B"
-        with progress(text, total, unit, quiet=size < ANNOUNCED_BYTES) as bar:
-            unpack.write(array, folder, bar.update)
-
-    return unpack.reader(array, cached(files, tag, array.label, size, fill))
-
-
 def progress(text: str, total: int | None = None, unit: str = "B", *, quiet: bool = False) -> Any:
     """One line on stderr, and under it a tqdm bar where that is a terminal. Use it in a `with`."""
     from tqdm import tqdm
 
     # tqdm's defaults start a thread and make a semaphore, and the template goes on to fork.
-    tqdm.monitor_interval = 0
-    tqdm.set_lock(_BAR_LOCK)
+    # A subclass leaves the caller's own bars as they are.
+    bar = type("Bar", (tqdm,), {"monitor_interval": 0, "_lock": _BAR_LOCK})
     if not quiet:
         print(f"shmfeed: {printable(text)}", file=sys.stderr, flush=True)
-    return tqdm(total=total, unit=unit, unit_scale=True, leave=False, disable=quiet or None)
+    return bar(total=total, unit=unit, unit_scale=True, leave=False, disable=quiet or None)
 
 
 def entries() -> list[Entry]:

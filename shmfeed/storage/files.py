@@ -1,4 +1,4 @@
-"""Source files, as they were when the source was made. "Has it changed?" is answered here alone.
+"""Ranges of bytes from files, as they were when the source was made. "Has it changed?" is answered here alone.
 
 Another size or modification time is a change. A file can also be replaced and keep both, so three more signs are
 weighed, none of which settles it alone:
@@ -9,33 +9,42 @@ weighed, none of which settles it alone:
   neither sign, so there each process compares it once in any case.
 """
 
+import mmap
 import os
 import socket
 import stat
 from array import array
-from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import repeat
+from random import SystemRandom
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
 from shmfeed.errors import DataError
+from shmfeed.linux import disk
 from shmfeed.linux.mounts import mounts
 from shmfeed.storage import in_use
+from shmfeed.storage.blobs import Blobs
+from shmfeed.storage.recent import Recent
 
 # Thousands of shards must work under a limit of 256 descriptors, beside those of libhdf5 and user code.
 MAX_OPEN = 96
-# The kernel cuts a hint short at the device's read-ahead size, which is often this.
-MAX_HINT = 128 << 10
+# One read returns at most 2 GiB.
+MAX_READ = 1 << 30
 # The kernel reads this much anyway for a file's header.
 HEAD_BYTES = 16 << 10
 # The kinds of file system, by how their names begin, on which a file need not keep its inode number.
 RENUMBERING = ("fuse", "cifs", "smb", "vfat", "exfat", "msdos", "9p", "virtiofs", "vboxsf")
-_open: "OrderedDict[StoredFile, int]" = OrderedDict()
+_open: "Recent[StoredFile, _Descriptor]" = Recent(MAX_OPEN)
+# Past this many, a process forgets which files it has compared, so that its memory does not grow with their number.
+MAX_HEADS_COMPARED = 1024
 _heads_compared: "set[StoredFile]" = set()
+#: Whether this process's last scattered read went to the disk. Bytes in the page cache need no hints.
+_cold = True
 
 
 class SourceChangedError(DataError):
@@ -50,8 +59,22 @@ def storage_failure(label: str, error: OSError) -> SourceChangedError:
     return SourceChangedError(f"Cannot read {label}: {cause}. Check the file's permissions, and its disk or mount.")
 
 
+class _Descriptor(int):
+    """It closes with its last reference. Closed any sooner, its number could mean another file to a reading thread."""
+
+    @classmethod
+    def open(cls, path: str) -> "_Descriptor":
+        # Opening must not block if a pipe has taken the file's place.
+        return cls(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+
+    def __del__(self, close: Any = os.close) -> None:
+        close(self)
+
+
 @dataclass(frozen=True)
 class StoredFile:
+    """A read does not check the file, so that many can share one check: call `check` after the last."""
+
     path: str
     size: int
     mtime_ns: int
@@ -66,8 +89,7 @@ class StoredFile:
         """It reads the file's first bytes. For a file for each sample, use `StoredFiles`."""
         status = status_of(path)
         try:
-            with _opened(path) as descriptor:
-                head = _head_of(descriptor)
+            head = _head_of(_Descriptor.open(path))
         except OSError as error:
             raise storage_failure(path, error) from None
         return cls(os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns, head)
@@ -78,29 +100,91 @@ class StoredFile:
         in_use.hold(os.path.dirname(self.path))
 
     def descriptor(self) -> int:
-        """A read-only descriptor, good until MAX_OPEN other files have been used."""
-        descriptor = _open.get(self)
-        if descriptor is not None:
-            _open.move_to_end(self)
-            return descriptor
-        if len(_open) >= MAX_OPEN:
-            os.close(_open.popitem(last=False)[1])
+        """A read-only descriptor, good for as long as this very object is referred to."""
+        return _open.get(self, StoredFile._open_checked)
+
+    def _open_checked(self) -> _Descriptor:
         try:
-            descriptor = _open[self] = _open_for_reading(self.path)
+            descriptor = _Descriptor.open(self.path)
         except OSError as error:
             raise storage_failure(self.path, error) from None
         # Whatever has taken the file's place would fail to be read, or to be parsed, in more confusing ways.
         self._check(descriptor)
         return descriptor
 
+    def read(self, offset: int, size: int) -> bytes:
+        """Fewer bytes where the file ends, and none from outside it, where a damaged header may point."""
+        if offset < 0:
+            return b""
+        try:
+            return _read(self.descriptor(), offset, min(size, self.size - offset))
+        except OSError as error:
+            raise storage_failure(self.path, error) from None
+
+    def read_into(self, offset: int, buffer: Any) -> None:
+        """Fill a flat buffer of bytes."""
+        descriptor, rest = self.descriptor(), memoryview(buffer)
+        while rest:
+            try:
+                count = os.preadv(descriptor, (rest[:MAX_READ],), offset)
+            except OSError as error:
+                raise storage_failure(self.path, error) from None
+            if not count:
+                self.check()
+                raise SourceChangedError(f"{self.path} ends early, at byte {offset:,}. Copy the file again.")
+            offset, rest = offset + count, rest[count:]
+
+    def read_ranges(self, offsets: Sequence[int], buffers: Iterable[Any], total: int) -> None:
+        """Fill each flat buffer from its offset, `total` bytes in all. The disk works on all of them at once."""
+        global _cold
+        before = disk.activity()
+        if _cold:
+            for offset, buffer in zip(offsets, buffers, strict=True):
+                self.will_need(offset, len(buffer))
+        try:
+            count = sum(map(os.preadv, repeat(self.descriptor()), zip(buffers), offsets))
+        except OSError as error:
+            raise storage_failure(self.path, error) from None
+        if count != total:
+            for offset, buffer in zip(offsets, buffers, strict=True):
+                self.read_into(offset, buffer)
+        _cold = disk.activity() != before
+
     def will_need(self, offset: int, size: int) -> None:
         """A hint, so any error is left to the read."""
-        with suppress(OSError, DataError):
-            for start in range(offset, min(offset + size, self.size), MAX_HINT) if offset >= 0 else ():
-                os.posix_fadvise(self.descriptor(), start, min(offset + size - start, MAX_HINT), os.POSIX_FADV_WILLNEED)
+        if offset >= 0:
+            with suppress(OSError, DataError):
+                disk.will_need(self.descriptor(), offset, min(offset + size, self.size))
+
+    def is_cached(self, offset: int, size: int) -> bool:
+        """Whether those bytes seem to be in the page cache, judging by a few places."""
+        descriptor, chance = self.descriptor(), SystemRandom()
+        # At random places, since looking brings them into the cache.
+        places = [offset + chance.randrange(max(size, 1)) for _ in range(16)]
+        before = disk.activity()
+        try:
+            return all(os.pread(descriptor, 1, place) and disk.activity() == before for place in places)
+        except OSError:
+            return False
+
+    def map(self, offset: int, size: int) -> memoryview:
+        """A read-only mapping. Call `check` before each use: touching it past a truncation would be a SIGBUS."""
+        skip = offset % mmap.ALLOCATIONGRANULARITY
+        self.check()
+        mapping = mmap.mmap(self.descriptor(), skip + size, prot=mmap.PROT_READ, offset=offset - skip)
+        mapping.madvise(mmap.MADV_WILLNEED)
+        return memoryview(mapping)[skip:]
+
+    def map_private(self) -> mmap.mmap:
+        """All of it. Writes to the mapping stay in this process, and never reach the file."""
+        self.check()
+        try:
+            return mmap.mmap(self.descriptor(), 0, mmap.MAP_PRIVATE | disk.MAP_NORESERVE)
+        except OSError as error:
+            raise storage_failure(self.path, error) from None
 
     def check(self) -> None:
-        """Raise unless the file behind `descriptor()` is as it was. Call it after a read, which it then vouches for."""
+        """Raise unless the open file is as it was. Call it after a read, which it then vouches for."""
         self._check(self.descriptor())
 
     def check_path(self) -> None:
@@ -110,13 +194,12 @@ class StoredFile:
     def read_all(self) -> bytes:
         """The whole file as it was, with no descriptor kept."""
         try:
-            with _opened(self.path) as descriptor:
-                data = b""
-                while len(data) < self.size and (more := os.read(descriptor, self.size - len(data))):
-                    data += more
-                self._check(descriptor)
+            descriptor = _Descriptor.open(self.path)
+            data = _read(descriptor, 0, self.size)
         except OSError as error:
+            self.check_path()
             raise storage_failure(self.path, error) from None
+        self._check(descriptor)
         return data
 
     def identity(self) -> list[Any]:
@@ -150,30 +233,27 @@ class StoredFile:
             return False
         if descriptor is None:
             # Opening it also shows whether it may still be read.
-            with _opened(self.path) as own:
-                return self._matches(status, own)
+            descriptor = _Descriptor.open(self.path)
         if self.head is not None:
             if self.head != _head_of(descriptor):
                 return False
+            if len(_heads_compared) >= MAX_HEADS_COMPARED:
+                _heads_compared.clear()
             _heads_compared.add(self)
         return True
 
 
 class StoredFiles:
-    """Any number of files below `root`, in a few flat buffers. None is opened until it is read.
-
-    A million Python objects would be copied into every worker, page by page, as their reference counts changed.
-    """
+    """Any number of files below `root`, in a few flat buffers. None is opened until it is read."""
 
     def __init__(self, root: str) -> None:
         self.root = os.path.join(root, "")
-        self._text, self._edges = bytearray(), array("q", [0])
+        self._names = Blobs()
         self.sizes, self._mtimes, self._inodes, self._ctimes = array("q"), array("q"), array("Q"), array("q")
 
     def add(self, relative: str) -> None:
         status = status_of(self.root + relative)
-        self._text += os.fsencode(relative)
-        self._edges.append(len(self._text))
+        self._names.append(os.fsencode(relative))
         self.sizes.append(status.st_size)
         self._mtimes.append(status.st_mtime_ns)
         self._inodes.append(status.st_ino)
@@ -183,7 +263,7 @@ class StoredFiles:
         return len(self.sizes)
 
     def relative(self, row: int) -> str:
-        return os.fsdecode(bytes(self._text[self._edges[row] : self._edges[row + 1]]))
+        return os.fsdecode(bytes(self._names[row]))
 
     def path(self, row: int) -> str:
         return self.root + self.relative(row)
@@ -214,22 +294,14 @@ def renumbers(device: int) -> bool:
 def close_all() -> None:
     """Close this process's descriptors, after it has read a source for itself and not for a server."""
     _heads_compared.clear()
-    while _open:
-        os.close(_open.popitem()[1])
+    _open.clear()
 
 
-def _open_for_reading(path: str) -> int:
-    # Opening must not block if a pipe has taken the file's place.
-    return os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-
-
-@contextmanager
-def _opened(path: str) -> Iterator[int]:
-    descriptor = _open_for_reading(path)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+def _read(descriptor: int, offset: int, size: int) -> bytes:
+    data = b""
+    while len(data) < size and (more := os.pread(descriptor, size - len(data), offset + len(data))):
+        data += more
+    return data
 
 
 def _head_of(descriptor: int) -> int:

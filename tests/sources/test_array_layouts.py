@@ -21,7 +21,7 @@ import scipy.sparse
 from array_checks import array_of, assert_reads, leave_edges_unfiltered, needs_h5py, read
 
 import shmfeed
-from shmfeed.formats import chunk_table, converted, library, unpack
+from shmfeed.formats import chunk_table, derived, library, unpack
 from shmfeed.storage import files as stored
 
 CASES = int(os.environ.get("SHMFEED_LAYOUT_CASES", "60"))
@@ -459,7 +459,7 @@ def test_any_layout_reads_as_its_library_reads_it(case, tmp_path, monkeypatch):
         chance, folder = Chance(seed), tmp_path / "case"
         folder.mkdir()
         # Small steps make small arrays take the paths of large ones.
-        for module, name in ((unpack, "PIECE_BYTES"), (library, "STEP_BYTES"), (converted, "STEP_BYTES")):
+        for module, name in ((unpack, "PIECE_BYTES"), (library, "STEP_BYTES"), (derived, "STEP_BYTES")):
             monkeypatch.setattr(module, name, chance.choice([64, 500, 1 << 20]))
         monkeypatch.setattr(chunk_table, "MAX_LISTED", 0 if chance.flip(0.1) else 1 << 15)
         try:

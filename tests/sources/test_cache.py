@@ -15,7 +15,7 @@ from support import run, script
 
 import shmfeed
 from shmfeed.formats import unpack
-from shmfeed.formats.contiguous import Contiguous
+from shmfeed.formats.unpack import unpacked
 from shmfeed.storage import cache
 from shmfeed.storage import files as stored
 from shmfeed.storage.files import SourceChangedError, StoredFile
@@ -215,8 +215,8 @@ def test_clearing_touches_only_entries(source, root):
 def test_a_copy_keeps_its_name_and_its_loss_is_explained(tmp_path):
     np.savez_compressed(tmp_path / "a.npz", x=np.eye(4))
     array = array_of(tmp_path / "a.npz")
-    copy = cache.unpacked(array)
-    assert isinstance(copy, Contiguous)
+    copy = unpacked(array)
+    assert copy.verbatim and copy.mappable_bytes
     assert (copy.label, copy.path) == (array.label, array.path)
     cache.remove(cache.entries())
     stored.close_all()
@@ -237,7 +237,7 @@ def test_unpacking_takes_a_few_pieces_of_memory_whatever_the_layout(tmp_path, mo
     monkeypatch.setattr(unpack, "PIECE_BYTES", values.nbytes // 32)
     tracemalloc.start()
     try:
-        copy = cache.unpacked(array)
+        copy = unpacked(array)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

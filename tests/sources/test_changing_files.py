@@ -15,7 +15,7 @@ from support import until
 
 import shmfeed
 from shmfeed.formats import library
-from shmfeed.storage import cache
+from shmfeed.formats.unpack import unpacked
 from shmfeed.storage import files as stored
 from shmfeed.storage.files import SourceChangedError, StoredFile
 
@@ -246,9 +246,9 @@ def test_a_fuse_mount_keeps_its_cache_entries_until_the_contents_differ(mounted)
     real, point = mounted
     write_npy(real, np.asfortranarray(VALUES))
     source = shmfeed.arrays(point / "data")
-    copy = cache.unpacked(source.columns[0].shards[0])
+    copy = unpacked(source.columns[0].shards[0])
     renumber(point / "data")
-    assert cache.unpacked(shmfeed.arrays(point / "data").columns[0].shards[0]).file == copy.file
+    assert unpacked(shmfeed.arrays(point / "data").columns[0].shards[0]).origin() == copy.origin()
     write_npy(real, np.asfortranarray(VALUES + 1))
     with pytest.raises(SourceChangedError):
         read(source)

@@ -13,11 +13,12 @@ from array_checks import array_of, assert_reads, assert_same, leave_edges_unfilt
 import shmfeed
 from shmfeed.formats import audit, chunk_table, chunked, hdf5, library, unpack, virtual
 from shmfeed.formats.contiguous import Contiguous
-from shmfeed.formats.flat import Plain
-from shmfeed.formats.joined import Joined
+from shmfeed.formats.stitched import Stitched
+from shmfeed.formats.unpack import unpacked
 from shmfeed.storage import cache
 from shmfeed.storage import files as stored
 from shmfeed.storage.files import SourceChangedError
+from shmfeed.storage.streams import Plain
 
 DATA = np.random.default_rng(0).integers(1000, size=(40, 6, 5), dtype="i2")
 
@@ -99,7 +100,7 @@ def test_every_shard_of_a_layout_that_is_misread_goes_through_h5py(tmp_path, mon
 
 def test_virtual_sources_that_are_joined_wrongly_go_through_h5py(tmp_path, monkeypatch):
     path, expected = make_virtual(tmp_path, np.s_[:20, 20:])
-    monkeypatch.setattr(virtual, "Joined", lambda address, label, parts: Joined(address, label, parts[::-1]))
+    monkeypatch.setattr(virtual, "Stitched", lambda address, label, parts: Stitched(address, label, parts[::-1]))
     assert_reads(path, "x", expected)
 
 
@@ -129,9 +130,11 @@ def test_values_that_this_process_has_not_flushed_are_never_read_as_zeros(tmp_pa
         file.flush()
         os.utime(tmp_path / "a.h5", (0, 0))
         dataset[7] = DATA[7]
-        with pytest.raises(shmfeed.UsageError, match=r"a\.h5 is still being written"):
-            shmfeed.arrays(tmp_path / "a.h5")
-        file.flush()
+        chunks = file.create_dataset("y", data=DATA, chunks=(4, 6, 5), compression="gzip")
+        source = shmfeed.arrays(tmp_path / "a.h5", ("x", "y"))
+        with shmfeed.start(shmfeed.Pipeline(source, len(DATA), shuffle=False), workers=1) as feed:
+            np.testing.assert_equal(list(feed), [(dataset[()], chunks[()])])
+        dataset[8] = DATA[8]
         assert_reads(tmp_path / "a.h5", "x", dataset[()])
 
 
@@ -160,7 +163,7 @@ def test_each_chunk_is_inflated_once_a_call(tmp_path, monkeypatch, chunks, count
     assert_same(read(array, rows), DATA[rows])
     assert len(calls) == count
     monkeypatch.setattr(unpack, "PIECE_BYTES", 100)
-    assert_same(read(cache.unpacked(array)), DATA)
+    assert_same(read(unpacked(array)), DATA)
     assert len(calls) == 2 * count
 
 
@@ -206,7 +209,7 @@ def test_a_corrupt_chunk_names_its_rows_and_spares_the_rest(tmp_path, options):
     path = write(tmp_path / "a.h5", chunks=(8, 3, 5), **options)
     spoil(path, (16, 3, 0))
     sound = np.r_[0:16, 24:40]
-    for array in (array_of(path), cache.unpacked(array_of(path))):
+    for array in (array_of(path), unpacked(array_of(path))):
         assert_same(read(array, sound), DATA[sound])
         with pytest.raises(shmfeed.DataError, match=r"a\.h5\['x'\] has a corrupt chunk in rows 16 to 23"):
             read(array, [3, 20])

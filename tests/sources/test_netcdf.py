@@ -7,7 +7,7 @@ from array_checks import array_of, assert_reads, names_in, read
 
 import shmfeed
 from shmfeed.formats.contiguous import Contiguous
-from shmfeed.storage import cache
+from shmfeed.formats.unpack import unpacked
 
 FORMATS = ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA", "NETCDF4_CLASSIC", "NETCDF4"]
 RAW = np.arange(-20, 43).reshape(7, 3, 3)
@@ -163,7 +163,7 @@ def test_a_variable_is_as_long_as_its_unlimited_dimension(tmp_path, dropped):
             for name in set(dropped) & set(node.attrs):
                 del node.attrs[name]
     assert_reads(path, "time", np.array([1, 2, 3, np.nan]))
-    for counts in (array_of(path, "counts"), cache.unpacked(array_of(path, "counts"))):
+    for counts in (array_of(path, "counts"), unpacked(array_of(path, "counts"))):
         assert read(counts, [0]).tolist() == [5]
         with pytest.raises(shmfeed.DataError, match=r"counts.*only \(1,\) was written.*no _FillValue"):
             read(counts, [1])
