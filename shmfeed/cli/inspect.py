@@ -133,8 +133,7 @@ def _how(array: Array) -> str:
 
 
 def _needs_library(array: Array) -> bool:
-    inner = [array.source] if hasattr(array, "source") else getattr(array, "parts", ())
-    return isinstance(array, ThroughH5py) or any(map(_needs_library, inner))
+    return isinstance(array, ThroughH5py) or any(map(_needs_library, getattr(array, "parts", ())))
 
 
 def _cause(error: ShmfeedError, label: str) -> str:

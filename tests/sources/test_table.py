@@ -140,7 +140,7 @@ def test_one_long_text_costs_only_its_own_length(write):
     long = "é" * 1_300_000
     source = table(write(f'n,text\n0,"a ""b"",\nc"\n1,{long}\n' + "2,short\n" * 10_000), "text")
     assert source.columns[0].read(np.array([10_001, 1, 0])).tolist() == ["short", long, 'a "b",\nc']
-    folder = os.path.dirname(source.columns[0].shards[0].heap.file.path)
+    folder = os.path.dirname(source.columns[0].shards[0].records.path)
     assert sum(entry.stat().st_size for entry in os.scandir(folder)) < 3_000_000
 
 

@@ -8,7 +8,7 @@ import csv
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import msgspec
 import numpy as np
@@ -130,9 +130,15 @@ class Conversion:
                 elif dtype != TEXT:
                     file.write(converted[field].astype(dtype, copy=False).tobytes())
                 else:
-                    text = converted[field]
-                    _, offsets, characters = text.buffers()
-                    edges = np.frombuffer(offsets, np.int64)[text.offset :][: len(text) + 1]
-                    with open(self.folder / f"{index}.text", "ab") as heap:
-                        file.write((edges[bool(file.tell()) :] + (heap.tell() - edges[0])).data)
-                        heap.write(memoryview(characters or b"")[edges[0] : edges[-1]])
+                    _append_text(converted[field], file, self.folder / f"{index}.text")
+
+
+def _append_text(text: Any, edges_file: IO[bytes], path: Path) -> None:
+    """Arrow keeps text as `Ragged` reads it: the characters, and the offsets between rows."""
+    _, offsets, characters = text.buffers()
+    edges = np.frombuffer(offsets, np.int64)[text.offset :][: len(text) + 1]
+    with open(path, "ab") as heap:
+        moved = edges + (heap.tell() - edges[0])
+        # A batch's first edge is the last one of the batch before.
+        edges_file.write((moved[1:] if edges_file.tell() else moved).data)
+        heap.write(memoryview(characters or b"")[edges[0] : edges[-1]])

@@ -1,7 +1,6 @@
 """Reads a converted table from the cache, with no engine."""
 
 import math
-import os
 from pathlib import Path
 
 import msgspec
@@ -9,28 +8,9 @@ import numpy as np
 
 from shmfeed.formats.array import AnyArray, Array, CorruptError, Indices
 from shmfeed.formats.contiguous import Contiguous
+from shmfeed.formats.ragged import Ragged
 from shmfeed.formats.tables.request import CONTENTS, Contents, Field
-from shmfeed.storage.files import StoredFile, storage_failure
-
-
-class Text(Array):
-    """Rows of str, each stored at its own length."""
-
-    def __init__(self, edges: StoredFile, heap: StoredFile, label: str, first: int, rows: int) -> None:
-        self.label, self.shape, self.dtype = label, (rows,), np.dtype(object)
-        self.spans = Contiguous(edges, label, 8 * first, (rows, 2), np.dtype(np.int64), stride=8)
-        self.heap = Contiguous(heap, label, 0, (heap.size,), np.dtype(np.uint8))
-
-    def read_into(self, rows: Indices, out: AnyArray) -> None:
-        spans = np.empty((len(rows), 2), np.int64)
-        self.spans.read_into(rows, spans)
-        descriptor = self.heap.file.descriptor()
-        try:
-            stored = [os.pread(descriptor, end - start, start) for start, end in spans.tolist()]
-        except OSError as error:
-            raise storage_failure(self.label, error) from None
-        self.heap.file.check()
-        out[:] = [value.decode() for value in stored]
+from shmfeed.storage.files import StoredFile
 
 
 class WithMalformed(Array):
@@ -60,7 +40,7 @@ def open_fields(folder: Path, paths: list[str]) -> list[tuple[Field, list[Array]
         for path, shard, gaps in zip(paths, contents.shards, all_gaps, strict=True):
             label = f"{path}[{field!r:.60}]"
             if heap:
-                array: Array = Text(file, heap, label, first, shard.rows)
+                array: Array = Ragged(file, heap, label, range(first, first + shard.rows))
             else:
                 array = Contiguous(file, label, first * math.prod(shape) * dtype.itemsize, (shard.rows, *shape), dtype)
             shards.append(WithMalformed(array, shard.malformed) if shard.malformed else array)
