@@ -67,11 +67,15 @@ def assert_same(got, expected):
 
 
 def assert_reads(path, key, expected, axis=0):
-    """In order, at random with repeats, as a sorted subset, and from the cache."""
+    """In order, at random with repeats, as a sorted subset, from the cache, mapped, and as a box."""
     array, expected = array_of(path, key, axis), np.moveaxis(expected, axis, 0)
     chosen = np.random.default_rng(0).integers(len(expected), size=min(len(expected) + 2, 40))
     assert_same(read(array), expected)
     assert_same(read(array, chosen), expected[chosen])
     assert_same(read(array, np.unique(chosen)), expected[np.unique(chosen)])
     assert_same(read(unpacked(array)), expected)
+    assert_same(read(array.mapped(), chosen), expected[chosen])
+    if expected.size and not array.dtype.hasobject:
+        box = tuple(slice(size // 3, size - size // 4) for size in expected.shape)
+        assert_same(array.read_box(box).astype(array.dtype), expected[box])
     return array

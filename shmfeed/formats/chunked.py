@@ -1,6 +1,6 @@
 """The fast path for chunks in one file: found in a table, read by offset and inflated without the format's library."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import pairwise, product
 
@@ -12,6 +12,7 @@ from shmfeed.formats.array import AnyArray, Indices, grouped
 from shmfeed.formats.boxes import Box
 from shmfeed.formats.contiguous import Contiguous
 from shmfeed.formats.tiled import Grid, Tiled
+from shmfeed.storage.files import StoredFile
 from shmfeed.storage.streams import MAX_DEFLATE_RATIO
 
 DEFLATE, SHUFFLE = 1, 2
@@ -54,6 +55,10 @@ class Chunked(Tiled):
 
     def prepare(self) -> None:
         _ = self.table
+
+    def origin(self) -> tuple[Sequence[StoredFile], str]:
+        files, tag = super().origin()
+        return files, f"{tag} by its chunk table"
 
     def will_need(self, low: int, high: int) -> None:
         for offset, size, _ in self.table[low // self.chunks[0] : -(-high // self.chunks[0])].ravel().tolist():

@@ -27,7 +27,6 @@ class Joined(Array):
         self.shape, self.dtype = (int(self.edges[-1]), *first.shape[1:]), first.dtype
         self.chunk_rows = int(self.traits["chunk_rows"].max())
         self.scratch_bytes = int(self.traits["scratch_bytes"].max())
-        self.table_bytes = int(self.traits["table_bytes"].sum())
         self.decoded = bool(self.traits["decoded"].any())
 
     @cached_property

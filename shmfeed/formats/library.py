@@ -27,7 +27,7 @@ MAX_DESCRIPTORS = 96
 METADATA_BYTES = 1 << 18
 # One call into h5py reads this much, or one chunk.
 STEP_BYTES = 1 << 20
-_open: "Recent[Address, Any]" = Recent(MAX_DESCRIPTORS)
+_open: "Recent[Address, Any]" = Recent(MAX_OPEN)
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,9 @@ class Address:
             ) from error
 
     def dataset(self) -> Any:
-        return _open.get(self, Address.open, weight=max(len(self.files), MAX_DESCRIPTORS // MAX_OPEN))
+        if self not in _open and sum(len(address.files) for address in (self, *_open)) > MAX_DESCRIPTORS:
+            _open.clear()
+        return _open.use(self, Address.open)
 
     def grid(self, dataset: Any) -> Grid:
         # The elements of HDF5's array types become further axes.

@@ -1,6 +1,7 @@
 """MATLAB v4: matrices one after another, each behind a header of five integers.
 
-SciPy decodes text and sparse matrices. It tells no offsets and loads a variable whole, so numbers are read in place.
+SciPy decodes sparse matrices. A full one is read in place, since SciPy tells no offsets, loads a variable whole, and
+cuts each character of a text to one byte.
 """
 
 import io
@@ -12,7 +13,7 @@ import numpy as np
 
 from shmfeed.errors import import_extra
 from shmfeed.formats import matlab
-from shmfeed.formats.array import AnyArray
+from shmfeed.formats.array import AnyArray, FileArray
 from shmfeed.formats.audit import Audit
 from shmfeed.formats.container import Container, Variable
 from shmfeed.formats.flat import flat_variable
@@ -72,33 +73,28 @@ class Mat4(Container):
         if name not in self.found:
             return None
         (header, plain), label = self.found[name], self.label(name)
-        if header.kind == FULL:
-            offsets = [HEADER_BYTES + header.name_bytes + plane * header.plane_bytes for plane in range(header.planes)]
-            parts = [flat_variable(plain, label, at, header.shape, header.dtype, fortran=True) for at in offsets]
-            return matlab.with_class(parts, DOUBLE)
-        _scipy(label)
+        if header.kind == SPARSE:
+            matrix = _load_sparse(plain, label)
+            dtype = matlab.complex_type(DOUBLE) if matrix.dtype.kind == "c" else DOUBLE
+            return matlab.sparse_variable(self.file, label, matrix.shape, dtype, partial(_triplets, plain, label))
+        offsets = [HEADER_BYTES + header.name_bytes + plane * header.plane_bytes for plane in range(header.planes)]
+        parts = [flat_variable(plain, label, at, header.shape, header.dtype, fortran=True) for at in offsets]
         if header.kind == TEXT:
-            return matlab.text_variable(self.file, label, header.shape, partial(_codes, plain, label))
-        matrix = _load(plain, label)
-        dtype = matlab.complex_type(DOUBLE) if matrix.dtype.kind == "c" else DOUBLE
-        return matlab.sparse_variable(self.file, label, matrix.shape, dtype, partial(_triplets, plain, label))
+            return matlab.text_variable(self.file, label, header.shape, partial(_codes, parts[0].along(0)))
+        return matlab.with_class(parts, DOUBLE)
 
 
-def _scipy(label: str) -> Any:
-    return import_extra("scipy.io", "formats", f"{label}, which is MATLAB v4 text or a sparse matrix,")
+def _codes(numbers: FileArray) -> AnyArray:
+    return numbers.read(np.arange(len(numbers))).astype(np.uint16)
 
 
-def _load(plain: Plain, label: str) -> Any:
+def _load_sparse(plain: Plain, label: str) -> Any:
     """The bytes of one matrix are a whole file to SciPy."""
-    alone = io.BytesIO(exactly(PlainStream(plain), plain.size))
-    (value,) = _scipy(label).loadmat(alone, chars_as_strings=False).values()
-    return value
-
-
-def _codes(plain: Plain, label: str) -> AnyArray:
-    return np.ascontiguousarray(_load(plain, label)).view(np.uint32)
+    scipy_io = import_extra("scipy.io", "formats", f"The sparse MATLAB v4 matrix {label}")
+    (matrix,) = scipy_io.loadmat(io.BytesIO(exactly(PlainStream(plain), plain.size))).values()
+    return matrix.tocoo()
 
 
 def _triplets(plain: Plain, label: str) -> matlab.Triplets:
-    matrix = _load(plain, label).tocoo()
+    matrix = _load_sparse(plain, label)
     return matrix.row, matrix.col, matrix.data

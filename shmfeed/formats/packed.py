@@ -29,7 +29,7 @@ SHARD_BYTES = 2048
 # window has room for both, and a small one is much quicker to set up.
 WINDOW_BITS = -12
 
-_SIZES = ("chunk_rows", "scratch_bytes", "mappable_bytes", "table_bytes")
+_SIZES = ("chunk_rows", "scratch_bytes", "mappable_bytes")
 _FLAGS = ("decoded", "must_unpack", "verbatim", "ready")
 #: What planning needs to know of every shard: its length, and the attributes of `Array` with these names.
 TRAITS = np.dtype([(name, np.int64) for name in ("rows", *_SIZES)] + [(name, bool) for name in _FLAGS])
@@ -59,7 +59,7 @@ class Packed(Sequence[Array], Forgetful):
         return len(self.traits)
 
     def __getitem__(self, number: Any) -> Any:
-        return self._revived.get(range(len(self))[number], self._revive)
+        return self._revived.use(range(len(self))[number], self._revive)
 
     @cached_property
     def _revived(self) -> Recent[int, Array]:
@@ -94,10 +94,14 @@ def paths_of(shards: Sequence[Array]) -> list[str | None]:
     return shards.paths() if isinstance(shards, Packed) else [shard.path for shard in shards]
 
 
-def held_bytes(shards: Sequence[Array], processes: int) -> int:
-    """The memory that these descriptions take in that many forks of one process, all together."""
-    traits = traits_of(shards)
+def shared_bytes(shards: Sequence[Array]) -> int:
+    """What these descriptions take in flat buffers, which forks share."""
     if isinstance(shards, Packed):
         # The pickle that carried them stays in memory too.
-        return 2 * (shards.nbytes + traits.nbytes) + processes * MAX_REVIVED * SHARD_BYTES
-    return int(traits["table_bytes"].sum()) + processes * len(shards) * SHARD_BYTES
+        return 2 * (shards.nbytes + shards.traits.nbytes)
+    return sum(shard.table_bytes for shard in shards)
+
+
+def private_bytes(shards: Sequence[Array]) -> int:
+    """What they take as objects, in each process that reads them."""
+    return SHARD_BYTES * (MAX_REVIVED if isinstance(shards, Packed) else len(shards))

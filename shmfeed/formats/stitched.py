@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from shmfeed.formats import packed
 from shmfeed.formats.array import AnyArray, FileArray, Indices, Piece
 from shmfeed.formats.derived import Derived
 from shmfeed.formats.joined import Joined
@@ -40,9 +41,11 @@ class Stitched(Joined, FileArray):
     parts: Sequence[Part]
 
     def __init__(self, address: Address, label: str, parts: Sequence[Part]) -> None:
-        super().__init__(parts)
+        super().__init__(packed.compact(parts, len(parts)))
         self.address, self.path, self.label = address, address.files[0].path, label
         self.ready = all(part.ready for part in parts)
+        self.table_bytes = packed.shared_bytes(self.parts) + packed.private_bytes(self.parts)
+        self.scratch_bytes += packed.private_bytes(self.parts)
 
     # A row is named as the virtual dataset's, not as its source's.
     describe = FileArray.describe

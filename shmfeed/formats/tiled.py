@@ -41,7 +41,7 @@ class Tiled(FileArray):
         """Only the chunks that it touches are decoded."""
 
     def origin(self) -> tuple[Sequence[StoredFile], str]:
-        return self.grid.files, f"{self.grid.name} {self.order} {type(self).__name__}"
+        return self.grid.files, f"{self.grid.name} {self.order}"
 
     def pieces(self, cells: int) -> Iterator[Piece]:
         for box in boxes.cover(self.shape, self.chunks, cells):

@@ -100,9 +100,9 @@ def _description_bytes(reading: Reading, source: Rows, workers: int) -> int:
     # Workers share the pages of a selection, and each has page tables for them.
     total = chosen + chosen * workers // 512 + (0 if reading.edges is None else reading.edges.nbytes)
     for original, column in zip(source.columns, reading.rows.columns, strict=True):
-        total += packed.held_bytes(column.shards, workers + 1)
+        total += packed.shared_bytes(column.shards) + (workers + 1) * packed.private_bytes(column.shards)
         if original.shards is not column.shards:
-            total += packed.held_bytes(original.shards, 1)
+            total += packed.shared_bytes(original.shards) + packed.private_bytes(original.shards)
     return total
 
 

@@ -94,6 +94,10 @@ class StoredFile:
             raise storage_failure(path, error) from None
         return cls(os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns, head)
 
+    def __hash__(self) -> int:
+        # Every read looks its descriptor up, and a string knows its hash.
+        return hash(self.path)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         # A server may open it long after the process that filled the cache has ended.
@@ -101,7 +105,7 @@ class StoredFile:
 
     def descriptor(self) -> int:
         """A read-only descriptor, good for as long as this very object is referred to."""
-        return _open.get(self, StoredFile._open_checked)
+        return _open.use(self, StoredFile._open_checked)
 
     def _open_checked(self) -> _Descriptor:
         try:
@@ -261,6 +265,10 @@ class StoredFiles:
 
     def __len__(self) -> int:
         return len(self.sizes)
+
+    @property
+    def nbytes(self) -> int:
+        return self._names.nbytes + 4 * 8 * len(self)
 
     def relative(self, row: int) -> str:
         return os.fsdecode(bytes(self._names[row]))

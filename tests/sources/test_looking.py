@@ -1,13 +1,21 @@
 """A source read in the caller's own process."""
 
+import os
 import pickle
+import resource
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import h5py
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
 import shmfeed
+from shmfeed.linux import disk
+from shmfeed.pipeline.reading import arrange
+from shmfeed.storage import files
 
 X = np.arange(40 * 6, dtype="f4").reshape(40, 6)
 
@@ -83,6 +91,63 @@ def test_each_path_of_images_belongs_to_its_sample(tmp_path):
     source = shmfeed.images(tmp_path, size=(4, 4), mode="grey")
     for part in source, source[::-1], *source.split(0.25):
         assert part.paths == [f"{tmp_path}/{'ab'[label]}/{image[0, 0, 0]}.png" for image, label in part]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_arranging_a_source_leaves_it_as_it_was(tmp_path, layout):
+    source = source_of(layout, tmp_path)[::-1]
+    pickled = pickle.dumps(source)
+    reading = arrange(shmfeed.Pipeline(source, 4, shuffle=True), 0)
+    list(reading.rows)
+    reading.close()
+    del reading
+    assert pickle.dumps(source) == pickled
+    assert not any(str(tmp_path) in file.path for file in psutil.Process().open_files())
+
+
+def test_threads_that_read_more_files_than_stay_open_get_their_own_rows(tmp_path):
+    count = 2 * files.MAX_OPEN
+    for number in range(count):
+        np.save(tmp_path / f"{number}.npy", np.full((200, 4), number))
+    source = shmfeed.arrays(tmp_path / "*.npy")
+
+    def is_right(seed):
+        chance = np.random.default_rng(seed)
+        # One thread stays long in a file, while the others open all the rest.
+        rows = chance.integers(200, size=30_000) if seed % 4 == 0 else chance.integers(len(source), size=400)
+        return (source.columns[0].read(rows)[:, 0] == rows // 200).all()
+
+    before, interval = psutil.Process().num_fds(), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert all(pool.map(is_right, range(16)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert psutil.Process().num_fds() <= before + files.MAX_OPEN + 4
+
+
+def test_reading_needs_no_call_that_only_linux_has(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "posix_fadvise")
+    monkeypatch.delattr(resource, "RUSAGE_THREAD")
+    monkeypatch.setattr(disk, "has_private_pages", lambda address: None)
+    monkeypatch.setattr(files, "_cold", True)
+    source = source_of("shards", tmp_path)
+    for rows in source, arrange(shmfeed.Pipeline(source, 4, shuffle=True), 0).rows:
+        assert np.array_equal(rows.columns[0].read(np.array([20, 9, 35])), X[[20, 9, 35]])
+    mapped = np.load(tmp_path / "0.npy", "c")
+    assert np.array_equal(shmfeed.rows(mapped)[2], X[2])
+    mapped[6, 5] = -1
+    with pytest.raises(shmfeed.UsageError, match="changes that are not in its file"):
+        shmfeed.rows(mapped)
+
+
+def test_unpacking_leaves_the_callers_progress_bars_alone(tmp_path):
+    from tqdm import tqdm
+
+    before = tqdm.monitor_interval, tqdm.get_lock()
+    source_of("stream", tmp_path)[0]
+    assert (tqdm.monitor_interval, tqdm.get_lock()) == before
 
 
 @pytest.mark.heavy

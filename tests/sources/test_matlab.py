@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import h5py
@@ -107,6 +108,14 @@ def test_version_4_reads(tmp_path):
     for name, expected in variables.items():
         for axis in range(expected.ndim):
             assert_reads(tmp_path / "a.mat", name, expected.toarray() if name[0] == "s" else expected, axis)
+
+
+def test_version_4_needs_scipy_only_for_a_sparse_matrix(tmp_path, monkeypatch):
+    scipy.io.savemat(tmp_path / "a.mat", {"x": CUBE[0], "s": SPARSE}, format="4")
+    monkeypatch.setitem(sys.modules, "scipy.io", None)
+    assert isinstance(assert_reads(tmp_path / "a.mat", "x", CUBE[0], 1), Contiguous)
+    with pytest.raises(shmfeed.UsageError, match=r"sparse MATLAB v4.*\[formats\]"):
+        shmfeed.arrays(tmp_path / "a.mat", "s", axis=0)
 
 
 def test_uncompressed_samples_along_the_last_axis_are_read_in_place(tmp_path):

@@ -1,3 +1,5 @@
+import os
+
 import h5py
 import netCDF4
 import numpy as np
@@ -8,6 +10,7 @@ from array_checks import array_of, assert_reads, names_in, read
 import shmfeed
 from shmfeed.formats.contiguous import Contiguous
 from shmfeed.formats.unpack import unpacked
+from shmfeed.pipeline.reading import arrange
 
 FORMATS = ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA", "NETCDF4_CLASSIC", "NETCDF4"]
 RAW = np.arange(-20, 43).reshape(7, 3, 3)
@@ -56,6 +59,22 @@ def test_values_are_scaled_and_missing_ones_are_nan(tmp_path, kind, records):
 def test_a_lone_record_variable_has_no_padding_and_is_read_in_place(tmp_path):
     path = write(tmp_path / "a.nc", "NETCDF3_CLASSIC", {"x3": ("i1", {})})
     assert isinstance(assert_reads(path, None, RAW.astype("i1")), Contiguous)
+
+
+@pytest.mark.parametrize("version", ["NETCDF3_CLASSIC", "NETCDF4"])
+def test_floats_are_mapped_and_slide_with_one_read_a_sample(tmp_path, monkeypatch, version):
+    values = np.arange(200, dtype="f4").reshape(100, 2)
+    with netCDF4.Dataset(tmp_path / "a.nc", "w", format=version) as file:
+        dimensions = file.createDimension("time", 100), file.createDimension("x", 2)
+        file.createVariable("v", "f4", dimensions, fill_value=7)[:] = values
+    values[values == 7] = np.nan
+    source, samples = shmfeed.arrays(tmp_path / "a.nc").sliding(10), np.array([50, 0, 90])
+    mapped = arrange(shmfeed.Pipeline(source, 3, shuffle=True), 2).rows
+    reads, preadv = [], os.preadv
+    monkeypatch.setattr(os, "preadv", lambda *arguments: reads.append(1) or preadv(*arguments))
+    for rows, count in (mapped, 0), (source, 3):
+        np.testing.assert_array_equal(rows.columns[0].read(samples), values[samples[:, None] + np.arange(10)])
+        assert len(reads) == count
 
 
 def test_groups_strings_and_variables_named_like_a_dimension_are_found(tmp_path):
