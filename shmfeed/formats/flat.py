@@ -42,7 +42,8 @@ class Sequential(FileArray):
         # Whoever wants all of it at once needs no copy on disk.
         for box, values in self.pieces(max(1, STEP_BYTES // self.dtype.itemsize)):
             out[box] = values
-        return self.file.check()
+        # A zip archive is opened by its name, which may since have passed to another file than the one kept open.
+        return self.file.check_path()
 
 
 class Streamed(Sequential):

@@ -23,8 +23,8 @@ from shmfeed.storage.recent import Recent
 MAX_LIVE = 2048
 # Of those that are packed, a process keeps this many alive.
 MAX_REVIVED = 32
-# The heap of one live shard, measured for chunked HDF5, which has the most to it.
-SHARD_BYTES = 2048
+# The heap of one live shard. One of chunked HDF5 takes 2.5 KB, before the allocator's own share.
+SHARD_BYTES = 3072
 # A pickle is deflated with the first as its dictionary, which leaves little but the file's name and times. This
 # window has room for both, and a small one is much quicker to set up.
 WINDOW_BITS = -12

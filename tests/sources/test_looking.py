@@ -74,6 +74,15 @@ def test_a_file_that_was_looked_at_can_be_opened_for_writing(tmp_path):
     h5py.File(tmp_path / "x.h5", "r+").close()
 
 
+def test_a_file_that_is_replaced_after_a_look_never_gives_other_values(tmp_path):
+    source = source_of("stream", tmp_path)
+    list(source)
+    np.savez_compressed(tmp_path / "other.npz", X + 1)
+    os.replace(tmp_path / "other.npz", tmp_path / "x.npz")
+    with pytest.raises(shmfeed.DataError, match="after its source was made"):
+        list(source)
+
+
 def test_iteration_gives_every_sample_before_a_corrupt_one(tmp_path):
     source_of("gzip", tmp_path)
     with h5py.File(tmp_path / "x.h5", "r+") as file:
