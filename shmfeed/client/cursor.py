@@ -3,10 +3,12 @@
 import logging
 import weakref
 from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 from shmfeed import nest
+from shmfeed.client.position import Position
 from shmfeed.client.supplier import Delivery, Series, Supplier
 from shmfeed.errors import DataError, UserCodeError
 from shmfeed.protocol import View
@@ -21,59 +23,64 @@ END = object()
 log = logging.getLogger("shmfeed")
 
 
-class Position(NamedTuple):
-    epoch: int
-    step: int = 0
-    #: The positions of the epoch that were used up before a resume. Steps count from there.
-    base: int = 0
-
-
-class Record:
-    """What a feed has seen, on any of its cursors."""
+class BatchHistory:
+    """What a feed has been sent, on any of its cursors: the structure of its batches, and reports of bad data."""
 
     def __init__(self) -> None:
-        self.structure: nest.Structure = None
         self.has_batch = False
-        self.reports = 0
+        self.structure: nest.Structure = None
         self.last_report = ""
+        self._reports = 0
+
+    def is_like_the_first(self, structure: nest.Structure) -> bool:
+        if not self.has_batch:
+            self.structure, self.has_batch = structure, True
+        return structure == self.structure
+
+    def report(self, report: str) -> None:
+        self._reports, self.last_report = self._reports + 1, report
+        level = logging.WARNING if self._reports <= MAX_LOGGED else logging.INFO
+        more = " (further reports are at level INFO)" if self._reports == MAX_LOGGED else ""
+        log.log(level, "shmfeed skipped bad data: %s%s", report, more)
+
+
+def _copied(batch: Any) -> Any:
+    return nest.map_leaves(lambda leaf: leaf.copy(), batch)
 
 
 class Cursor:
-    def __init__(self, connection: Supplier, record: Record, view: View, at: Position, repeat: bool) -> None:
-        self._connection, self._record, self._view, self.repeat = connection, record, view, repeat
-        self.epoch, self.step, self.base = at
+    def __init__(self, supplier: Supplier, history: BatchHistory, view: View, at: Position, *, repeat: bool) -> None:
+        self._supplier, self._history, self._view, self.repeat = supplier, history, view, repeat
+        self._begin_epoch(at)
         self._open()
+
+    def _begin_epoch(self, at: Position) -> None:
+        self.epoch, self.step, self.base = self._start = at
+        self._delivery: Delivery | None = None
         self._failed = 0
         # A generator cannot go back without being replayed, so copies of the first batches are kept for a peek.
-        self._start, self._first = at, list[Any]() if connection.info.replays else None
+        self._peeked: list[Any] | None = [] if self._supplier.info.replays else None
 
     def _open(self) -> None:
         view = View(self._view.rank, self._view.world_size, self.base)
-        self._number = self._connection.open(view, self.epoch, self.step, repeat=self.repeat)
-        self.close = weakref.finalize(self, self._connection.shut, self._number)
+        self._stream = self._supplier.open(view, self.epoch, self.step, repeat=self.repeat)
+        self.close = weakref.finalize(self, self._supplier.shut, self._stream)
         self._batches: Iterator[Any] = iter(())
-        self._parcel: Delivery | None = None
-        self._left = 0
+        self._delivery, self._left = None, 0
 
     @property
     def position(self) -> Position:
         """Of the next batch."""
-        if self._parcel and self._parcel.ends_epoch and not self._left:
-            return Position(self.epoch + (not self.repeat))
+        if not self._left and self._delivery and self._delivery.ends_epoch:
+            return Position(self.epoch if self.repeat else self.epoch + 1)
         return Position(self.epoch, self.step, self.base)
 
     def seek(self, target: Position) -> bool:
         """Go to `target`, if that is cheaper than opening another stream."""
-        if self._first and target == self._start and self.epoch == target.epoch:
-            again = [
-                nest.map_leaves(lambda leaf: leaf.copy(), batch) for batch in self._first[: self.step - target.step]
-            ]
-            self._batches, self._left, self.step = (
-                chain(again, self._batches),
-                self._left + len(again),
-                target.step,
-            )
-        while self._connection.info.endless and not self.repeat and self.position < target and not target.base:
+        if self._peeked and target == self._start:
+            again = [_copied(batch) for batch in self._peeked[: self.step - target.step]]
+            self._batches, self._left, self.step = chain(again, self._batches), self._left + len(again), target.step
+        while self._supplier.info.endless and not self.repeat and self.position < target and not target.base:
             self.next()
         if self.position != target:
             return False
@@ -83,17 +90,20 @@ class Cursor:
 
     def at_end(self) -> bool:
         """Whether the epoch has no further batch."""
-        while not (self._left or (self._parcel and (self._parcel.ends_epoch or self._parcel.failure))):
+        while not (self._left or (self._delivery and (self._delivery.ends_epoch or self._delivery.failure))):
             self._take()
-        return not self._left and self._parcel is not None and self._parcel.ends_epoch
+        return not self._left and self._delivery is not None and self._delivery.ends_epoch
 
     def next(self) -> Any:
         """The next batch, None for one that failed whole and was skipped, or END once at each end of an epoch."""
         if not self._left:
             if self.at_end():
-                return self._turn()
-            if not self._left and self._parcel and self._parcel.failure:
-                error = self._parcel.failure.error()
+                if self._failed == self.step > 0:
+                    raise self._all_failed()
+                self._begin_epoch(self.position)
+                return END
+            if not self._left and self._delivery and self._delivery.failure:
+                error = self._delivery.failure.error()
                 error.add_note(f"This was step {self.step} of epoch {self.epoch}.")
                 raise error
         batch = next(self._batches)
@@ -101,65 +111,78 @@ class Cursor:
         self.step += 1
         if not self._left:
             self._batches = iter(())
-        if self._first is not None:
-            self._keep(batch)
+        if self._peeked is not None:
+            taken = self.step - self._start.step
+            if taken > PEEKS or batch is None:
+                self._peeked = None
+            elif taken > len(self._peeked):
+                self._peeked.append(_copied(batch))
         if batch is None:
             self._failed += 1
-            if self._failed == self.step >= MAX_FAILED_AT_START and not self._record.has_batch:
+            if self._failed == self.step >= MAX_FAILED_AT_START and not self._history.has_batch:
                 raise self._all_failed()
         return batch
-
-    def _keep(self, batch: Any) -> None:
-        assert self._first is not None
-        taken = self.step - self._start.step
-        if taken > PEEKS or batch is None:
-            self._first = None
-        elif taken > len(self._first):
-            self._first.append(nest.map_leaves(lambda leaf: leaf.copy(), batch))
-
-    def _turn(self) -> object:
-        if self._failed == self.step > 0:
-            raise self._all_failed()
-        self.epoch, self.step, self.base = self.position
-        self._parcel, self._failed = None, 0
-        self._start, self._first = self.position, [] if self._connection.info.replays else None
-        return END
 
     def _all_failed(self) -> DataError:
         return DataError(
             f'Every sample of {self._failed} batches failed, which on_error="skip" does not cover. Fix the source. '
-            f"The last failure: {self._record.last_report}"
+            f"The last failure: {self._history.last_report}"
         )
 
     def _take(self) -> None:
-        while (parcel := self._connection.take(self._number)) is None:
+        while (delivery := self._supplier.take(self._stream)) is None:
             self.close()
             self._open()
-        for report in parcel.reports:
-            self._report(report)
-        self._parcel, self._left = parcel, parcel.size
-        self._batches = chain.from_iterable([self._checked(series) for series in parcel.series])
+        for report in delivery.reports:
+            self._history.report(report)
+        self._delivery, self._left = delivery, delivery.size
+        self._batches = chain.from_iterable([self._checked(series) for series in delivery.series])
 
     def _checked(self, series: Series) -> Iterator[Any]:
-        record = self._record
-        if not (series.is_gap or record.has_batch):
-            record.structure, record.has_batch = series.structure, True
-        if series.is_gap or series.structure == record.structure:
+        """Its batches, or an iterator that raises in their turn."""
+        if series.is_gap or self._history.is_like_the_first(series.structure):
             return series.batches
-        return iter(lambda: self._changed_structure(series.structure), END)
+        return map(self._refuse_structure, [series.structure])
 
-    def _changed_structure(self, structure: nest.Structure) -> None:
+    def _refuse_structure(self, structure: nest.Structure) -> None:
         raise UserCodeError(
             f"The structure of the batches changed at step {self.step} of epoch {self.epoch}, from "
-            f"{nest.sketch(self._record.structure)} to {nest.sketch(structure)}. "
+            f"{nest.sketch(self._history.structure)} to {nest.sketch(structure)}. "
             "Return the same tuples and keys every time."
         )
 
-    def _report(self, report: str) -> None:
-        record = self._record
-        record.reports, record.last_report = record.reports + 1, report
-        if record.reports <= MAX_LOGGED:
-            more = " (further reports are at level INFO)" if record.reports == MAX_LOGGED else ""
-            log.warning("shmfeed skipped bad data: %s%s", report, more)
-        else:
-            log.info("shmfeed skipped bad data: %s", report)
+
+class CursorPool:
+    """Keeps each share's last cursor open. Its read-ahead serves the next pass, if that starts where it stopped."""
+
+    def __init__(self, supplier: Supplier) -> None:
+        self._supplier, self.history = supplier, BatchHistory()
+        self._idle: dict[View, Cursor] = {}
+
+    @contextmanager
+    def borrow(self, view: View, at: Position, *, repeat: bool = False) -> Iterator[Cursor]:
+        self._supplier.check()
+        idle = self._idle
+        cursor = idle.pop(view, None)
+        try:
+            if not (cursor and cursor.repeat == repeat and cursor.seek(at)):
+                if cursor:
+                    cursor.close()
+                cursor = Cursor(self._supplier, self.history, view, at, repeat=repeat)
+            yield cursor
+        except BaseException as error:
+            # A loop that stops early leaves its cursor sound. An error may come from the middle of a step.
+            if cursor and not isinstance(error, GeneratorExit):
+                cursor.close()
+            raise
+        finally:
+            if cursor and cursor.close.alive and idle is self._idle and not self._supplier.closed:
+                idle[view] = cursor
+
+    def drop(self, view: View) -> None:
+        self._idle.pop(view, None)
+
+    def drop_all(self) -> None:
+        """Those that are borrowed now are not taken back either."""
+        stale, self._idle = self._idle, {}
+        stale.clear()

@@ -1,241 +1,137 @@
-"""A feed as a Keras PyDataset.
+"""A feed as a Keras PyDataset, and the adapter through which Keras reads it.
 
-Each `fit`, `evaluate`, `predict` and validation gets a `Run` of its own, in which an index always means the same
-batch. Whatever Keras peeks at, prefetches or abandons then makes no difference to what it trains on.
+Keras's own adapter would shuffle and shard what is already so, and cannot tell a dataset which call is reading it.
+Importing this module therefore wraps the one function in which Keras chooses an adapter. All other data passes through.
+Giving `fit` an adapter directly would lose `class_weight`, and have training and validation share it.
 """
 
-import threading
-from collections.abc import Generator, Iterator
-from contextlib import closing
-from importlib import import_module
-from itertools import count
+from collections.abc import Iterator
+from functools import wraps
 from typing import Any
 
 import keras
 
 from shmfeed import nest
-from shmfeed.client import groups, keras_frames, keras_mesh, shapes
-from shmfeed.client.cursor import Position
-from shmfeed.client.feed import Feed
-from shmfeed.client.keras_frames import Call
+from shmfeed.client import keras_frames, keras_mesh, shapes
+from shmfeed.client.core import FeedCore
+from shmfeed.client.indexed import IndexedBatches
+from shmfeed.client.keras_epochs import Evaluation, Training
+from shmfeed.client.position import Position
 from shmfeed.errors import UsageError
 
-
-class Reader:
-    """Random access to the steps from `origin` on, which is quick where they are asked for in order."""
-
-    def __init__(self, feed: Feed, origin: Position, *, joined: bool, repeat: bool = False) -> None:
-        self._feed, self.origin, self._joined, self._repeat = feed, origin, joined, repeat
-        # TensorFlow asks from its own threads.
-        self._lock = threading.RLock()
-        self._batches: Generator[Any, None, Position] | None = None
-        self._next = 0
-        #: For each epoch that has been reached: the index at which it starts, and that position.
-        self._starts = [(0, origin)]
-
-    def locate(self, index: int) -> Position:
-        """The position of a step, or of the end of an epoch where the epoch is not known to end there."""
-        feed = self._feed
-        if self._joined and feed.info.known_length:
-            past = self.origin.step + index - feed.count(self.origin.base)
-            if past >= 0:
-                return Position(self.origin.epoch + 1 + past // feed.count(), past % feed.count())
-        first, at = next(start for start in reversed(self._starts) if start[0] <= index)
-        return at._replace(step=at.step + index - first)
-
-    def get(self, index: int) -> Any:
-        """Raises StopIteration past the end of the epoch, unless epochs are joined."""
-        with self._lock:
-            unknown = self._joined and not self._feed.info.known_length
-            if self._batches is None or index < self._next or (index > self._next and not unknown):
-                self.close()
-                # Where lengths are unknown, the only way to a step is through those before it.
-                self._next = max(first for first, _ in self._starts if first <= index) if unknown else index
-                self._batches = self._feed.read(self.locate(self._next), repeat=self._repeat)
-            while True:
-                try:
-                    batch = next(self._batches)
-                except StopIteration as stop:
-                    if not self._joined:
-                        self.close()
-                        raise
-                    following = Position(stop.value.epoch + 1)
-                    if following > self._starts[-1][1] and unknown:
-                        self._starts.append((self._next, following))
-                    self._batches = self._feed.read(following)
-                    continue
-                except BaseException:
-                    self._batches = None
-                    raise
-                self._next += 1
-                if self._next > index:
-                    return batch
-
-    def close(self) -> None:
-        with self._lock:
-            if self._batches:
-                self._batches.close()
-            self._batches = None
+try:
+    _adapters = keras.src.trainers.epoch_iterator.data_adapters
+    _get_keras_adapter, _KerasAdapter = _adapters.get_data_adapter, _adapters.PyDatasetAdapter
+    _get_tensor_spec = _adapters.data_adapter_utils.get_tensor_spec
+    _ = _KerasAdapter._get_iterator, _KerasAdapter._standardize_batch
+except AttributeError as error:
+    raise keras_frames.unsupported(str(error)) from None
 
 
-class Run:
-    """What Keras's adapter reads in place of the dataset, in one call."""
+class FeedDataset(keras.utils.PyDataset):  # type: ignore[misc]
+    """Read by hand, and not by Keras, it gives one epoch after another, each once the one before is finished."""
 
-    use_multiprocessing = False
+    def __init__(self, core: FeedCore) -> None:
+        super().__init__()
+        self._core, self._share = core, core.share
+        self._batches, self._finished = IndexedBatches(core, Position(0)), False
 
-    def __init__(self, feed: Feed, call: Call) -> None:
-        self.feed, self._training = feed, call.kind == "fit"
-        feed.follow_group(for_trainer=True)
-        if call.kind == "predict" and feed.info.reorders:
+    def __len__(self) -> int:
+        return self._core.share_now(for_trainer=True).count()
+
+    @keras.utils.PyDataset.workers.setter  # type: ignore[untyped-decorator]
+    def workers(self, _: int) -> None:
+        raise UsageError("The feed has workers of its own. Set them with shmfeed.start(pipeline, workers=N).")
+
+    def __getitem__(self, index: int) -> Any:
+        self._core.follow_group()
+        length = self._core.share.count()
+        if not 0 <= index < length:
+            raise IndexError(index)
+        if self._share is not self._core.share:
+            self._batches.close()
+            self._share = self._core.share
+        if self._finished and index == 0:
+            self._batches.close()
+            self._batches = IndexedBatches(self._core, self._batches.origin.next_epoch)
+        self._finished = index == length - 1
+        return self._batches.get(index)
+
+
+class FeedAdapter(_KerasAdapter):  # type: ignore[misc, valid-type]
+    """For one `fit`, `evaluate`, `predict` or validation."""
+
+    def __init__(self, dataset: FeedDataset, call: keras_frames.Call, steps: int | None, class_weight: Any) -> None:
+        super().__init__(dataset, class_weight=class_weight)
+        core = self._core = dataset._core
+        core.follow_group(for_trainer=True)
+        if call.kind == "predict" and core.info.reorders:
             raise UsageError(
-                f"This feed {feed.info.reorders}, so predictions would not line up with the rows. Give predict a "
+                f"This feed {core.info.reorders}, so predictions would not line up with the rows. Give predict a "
                 'feed with shuffle=False, drop_last=False and on_error="raise".'
             )
-        length = feed.count() if feed.info.known_length or not call.steps else None if self._training else call.steps
-        #: Keras's steps in an epoch, where ours are joined end to end.
-        self.joined = None
-        if self._training and (not feed.info.known_length or call.steps not in (None, length)):
-            together = call.model.steps_per_execution
-            self.joined = -(-(call.steps or length or 0) // together) * together
-        # Keras starts an iterator anew each epoch if it has a length, and goes on with the same one if not.
-        self._endless = bool(self.joined and call.steps)
-        self.num_batches = None if self._endless else length
-        self._per_epoch: int = (self.joined if self._endless else length) or 0
-        self._offset = self._first_epoch = self._steps_before = 0
-        self._began: int | None = None
-        #: The steps of the first joined epoch that were trained before a resume, and those of the current one.
-        self._resumed = self._missing = 0
-        self._fields: dict[str, shapes.Field] | None = None
-        self._model = call.model
-        self._mesh = keras_mesh.prepare(call.model.steps_per_execution)
-        self._reader = self._place(call) if self._training else Reader(feed, Position(0), joined=False, repeat=True)
+        self._model, together = call.model, call.model.steps_per_execution
+        self._mesh = keras_mesh.prepare(together)
+        #: What TensorFlow was told of the batches.
+        self._fields: dict[str, shapes.Field] = {}
+        self._epochs: Training | Evaluation
+        # A fit that has its iterator already is making the one for validation.
+        if call.kind == "fit" and call.epoch_iterator is None:
+            self._epochs = Training(core, steps, first_epoch=call.initial_epoch, steps_per_execution=together)
+        else:
+            self._epochs = Evaluation(core, steps)
 
-    def _place(self, call: Call) -> Reader:
-        """Where a fit starts: at its `initial_epoch`, or where the feed has trained to if that is later."""
-        feed, trained = self.feed, self.feed.trained
-        if not self.joined:
-            # An epoch that an earlier fit broke off is left behind. One that was loaded is finished.
-            broken_off = trained != Position(trained.epoch) and not feed.loaded
-            return Reader(
-                feed,
-                max(Position(call.initial_epoch), Position(trained.epoch + 1) if broken_off else trained),
-                joined=False,
-            )
-        skipped = call.initial_epoch * self._per_epoch
-        self._steps_before = skipped
-        if feed.loaded and trained != Position(0):
-            if feed.steps_left:
-                done = max(self._per_epoch - feed.steps_left, 0)
-                self._resumed = done - done % call.model.steps_per_execution if self._endless else done
-                self._steps_before += self._resumed
-            return Reader(feed, trained, joined=True)
-        if feed.info.known_length:
-            return Reader(feed, max(Reader(feed, Position(0), joined=True).locate(skipped), trained), joined=True)
-        self._steps_before = max(skipped, feed.trained_steps)
-        with closing(Reader(feed, trained, joined=True)) as onward:
-            if further := self._steps_before - feed.trained_steps:
-                onward.get(further)
-            return Reader(feed, onward.locate(further), joined=True)
+    @property
+    def num_batches(self) -> int | None:
+        return self._epochs.length
 
     def on_epoch_begin(self) -> None:
-        call = keras_frames.calling()
-        if not self._training or call is None or call.kind != "fit" or call.epoch is None:
+        training, call = self._epochs, keras_frames.calling()
+        if not isinstance(training, Training) or call is None or call.epoch is None:
             return
-        if self._began is None:
-            # Callbacks may have restored the epoch, or the position, since the peek.
-            self._reader.close()
-            self._reader, self._first_epoch = self._place(call), call.epoch
-            self._check_ranks_agree()
-            call.callbacks.callbacks.append(_AtEnd(self))
-        elif not self.joined:
-            self._reader.close()
-            self._reader = Reader(self.feed, Position(self._reader.origin.epoch + 1), joined=False)
-        self._missing = self._resumed if call.epoch == self._first_epoch else 0
-        whole_epochs = (call.epoch - self._first_epoch) * self._per_epoch
-        self._began = max(whole_epochs - self._resumed, 0) if self.joined else 0
-        keras_frames.set_steps_in_epoch(call, self.steps_in_epoch() or self._per_epoch)
-        self._offset = 0 if self._endless else self._began
-        self.feed.fitting = self
-        self.note_progress(None)
+        if not training.has_begun:
+            call.callbacks.callbacks.append(keras.callbacks.LambdaCallback(on_train_end=lambda _: _finish(training)))
+        training.begin_epoch(call.epoch)
+        keras_frames.set_steps_in_epoch(call, len(training.epoch) or training.steps_per_epoch)
 
-    def _check_ranks_agree(self) -> None:
-        group, origin = groups.current(), self._reader.origin
-        if group is None or group.name != "keras.distribution" or group.share != self.feed.view:
-            return
-        places = groups.from_each_keras_process([origin.epoch, self.feed.steps.rows_before(origin)])
-        if any(place != places[0] for place in places):
-            raise UsageError(
-                f"The processes would go on from different places in the data: {places}, as epoch and position. "
-                "Restore the same weights in each, and give each one's keras_callback the file of the process that "
-                "saved them, or a copy of it."
-            )
-
-    def steps_in_epoch(self) -> int:
-        origin = self._reader.origin
-        return self._per_epoch - self._missing if self.joined else self.feed.count(origin.base) - origin.step
-
-    def _within_epoch(self, steps: int | None) -> int:
-        return self.steps_in_epoch() if steps is None else min(steps, self.steps_in_epoch())
-
-    def position(self, steps: int | None) -> Position:
-        """After so many steps of the current Keras epoch, or after all."""
-        steps = self._within_epoch(steps)
-        if not self.joined and steps == self.steps_in_epoch():
-            return Position(self._reader.origin.epoch + 1)
-        return self._reader.locate((self._began or 0) + steps)
-
-    def note_progress(self, steps: int | None) -> None:
-        self.feed.go_to(self.position(steps), loaded=False)
-        self.feed.trained_steps = self._steps_before + (self._began or 0) + self._within_epoch(steps)
-
-    def finish(self, steps: int | None) -> None:
-        self.note_progress(steps)
-        self.feed.fitting = None
-        self._reader.close()
-
-    def on_epoch_end(self) -> None:
-        pass
-
-    def batches(self) -> Iterator[Any]:
-        """One of Keras's iterators. It takes its place at its first batch, since Keras makes some ahead of time."""
-        if self._mesh:
-            return self._mesh.evened(self._batches(), self._may_differ)
-        return self._batches()
-
-    def _may_differ(self, first: int, steps: int) -> bool:
-        """Whether the ranks' batches may differ in shape, in any of these steps of an iterator."""
-        if not self.feed.info.fixed_shapes:
-            return True
-        places = (self._reader.locate(self._offset + index) for index in range(first, first + steps))
-        return any(at.step + 1 >= self.feed.count(at.base) for at in places)
+    def _get_iterator(self) -> Iterator[Any]:
+        batches = self._mesh.evened(self._batches(), self._may_differ) if self._mesh else self._batches()
+        return map(self._standardize_batch, batches)
 
     def _batches(self) -> Iterator[Any]:
-        reader, offset = self._reader, self._offset
-        for index in count() if self.num_batches is None else range(self.num_batches - self._missing):
+        """It takes its place at its first batch, since Keras makes some iterators ahead of time."""
+        batches = self._epochs.batches
+        for index in self._epochs.indices:
             try:
-                batch = reader.get(offset + index)
+                batch = batches.get(index)
             except StopIteration:
                 return
-            if self._fields and not self.feed.info.fixed_shapes:
+            if self._fields and not self._core.info.fixed_shapes:
                 shapes.check(batch, self._fields, "Declare the axes that vary as None in the model's keras.Input.")
             yield batch
 
-    def __getitem__(self, index: int) -> Any:
-        """Asked only for TensorFlow's signature. These examples differ in each axis that may vary, which frees it."""
-        if self._fields is None:
-            with closing(self.feed.read(self._reader.origin, repeat=not self._training)) as batches:
-                self._structure, self._fields = shapes.infer(batches, self.feed.info)
-            if not self._fields:
-                with closing(self.feed.read(Position(0))) as batches:
-                    self._structure, self._fields = shapes.infer(batches, self.feed.info)
-            if not self.feed.info.fixed_shapes:
-                self._fields = _loosened(self._structure, self._fields, self._model)
-        example = import_module("shmfeed.client.keras_tf").example
-        arrays = (
-            example([1 + index if size is None else size for size in shape], dtype)
-            for shape, dtype in self._fields.values()
-        )
-        return nest.unflatten([None] if self._structure is None else self._structure, arrays)
+    def _may_differ(self, first: int, steps: int) -> bool:
+        """Whether the ranks' batches may differ in shape, in any of these steps of an iterator."""
+        if not self._core.info.fixed_shapes:
+            return True
+        places = map(self._epochs.batches.locate, self._epochs.indices[first : first + steps])
+        return any(self._core.share.steps_left(at) <= 1 for at in places)
+
+    def get_tf_dataset(self) -> Any:
+        from shmfeed.client import keras_tf
+
+        batches = self._epochs.batches
+        structure, self._fields = shapes.look(self._core, batches.origin, repeat=batches.repeat)
+        if not self._core.info.fixed_shapes:
+            self._fields = _loosened(structure, self._fields, self._model)
+        # Keras leaves open each axis in which its examples differ.
+        examples = [keras_tf.example(structure, self._fields, open_size) for open_size in (1, 2)]
+        return keras_tf.dataset(self._get_iterator, _get_tensor_spec(list(map(self._standardize_batch, examples))))
+
+
+def _finish(training: Training) -> None:
+    call = keras_frames.calling()
+    training.finish(call.steps_trained if call and call.model.stop_training else None)
 
 
 def _loosened(structure: nest.Structure, fields: dict[str, shapes.Field], model: Any) -> dict[str, shapes.Field]:
@@ -253,56 +149,15 @@ def _loosened(structure: nest.Structure, fields: dict[str, shapes.Field], model:
     return fields
 
 
-class _AtEnd(keras.callbacks.Callback):  # type: ignore[misc]
-    """Notes where a fit stopped, which may be in mid-epoch."""
-
-    def __init__(self, run: Run) -> None:
-        super().__init__()
-        self._run: Run | None = run
-
-    def on_train_end(self, logs: object = None) -> None:
-        call, run, self._run = keras_frames.calling(), self._run, None
-        if run:
-            run.finish(call.trained if call and call.model.stop_training else None)
+@wraps(_get_keras_adapter)
+def _get_adapter(x: Any, *arguments: Any, **options: Any) -> Any:
+    call = keras_frames.calling() if isinstance(x, FeedDataset) else None
+    # Keras refuses targets or weights beside a PyDataset, in its own words.
+    if call is None or options.get("y") is not None or options.get("sample_weight") is not None:
+        return _get_keras_adapter(x, *arguments, **options)
+    if arguments or not {"steps_per_epoch", "class_weight"} <= options.keys():
+        raise keras_frames.unsupported("get_data_adapter has other arguments")
+    return FeedAdapter(x, call, options["steps_per_epoch"], options["class_weight"])
 
 
-class FeedDataset(keras.utils.PyDataset):  # type: ignore[misc]
-    """Read by hand, and not by Keras, it gives one epoch after another, each once the one before is finished."""
-
-    def __init__(self, feed: Feed) -> None:
-        super().__init__()
-        self._feed, self._view = feed, feed.view
-        self._reader, self._finished = Reader(feed, Position(0), joined=False), False
-
-    def __len__(self) -> int:
-        return self._feed.share(for_trainer=True).count()
-
-    @property
-    def num_batches(self) -> int:
-        # Keras asks only to decide whether to warn. Its adapter asks the Run, which may not need to count.
-        return 1 if keras_frames.calling() and self._feed.info.counts else len(self)
-
-    @property
-    def workers(self) -> int:
-        adapter, call = keras_frames.adapter_being_made(self), keras_frames.calling(new_adapter=True)
-        if adapter and call:
-            keras_frames.take_over(adapter, Run(self._feed, call))
-        return 1
-
-    @workers.setter
-    def workers(self, _: int) -> None:
-        raise UsageError("The feed has workers of its own. Set them with shmfeed.start(pipeline, workers=N).")
-
-    def __getitem__(self, index: int) -> Any:
-        self._feed.follow_group()
-        length = self._feed.count()
-        if not 0 <= index < length:
-            raise IndexError(index)
-        if self._view != self._feed.view:
-            self._reader.close()
-            self._view = self._feed.view
-        if self._finished and index == 0:
-            self._reader.close()
-            self._reader = Reader(self._feed, Position(self._reader.origin.epoch + 1), joined=False)
-        self._finished = index == length - 1
-        return self._reader.get(index)
+_adapters.get_data_adapter = _get_adapter

@@ -3,7 +3,7 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -57,6 +57,27 @@ class Checkpoint(msgspec.Struct):
     steps: int
     saves: list[Save] = msgspec.field(default_factory=list)
 
+    def add_anchor(self, anchor: Anchor) -> None:
+        """It replaces those of a run that had got further."""
+        earlier = [other for other in self.anchors if other.iterations < anchor.iterations]
+        self.anchors, self.steps = [*earlier[-MAX_ANCHORS:], anchor], 0
+
+    def note_steps(self, steps: int, iterations: int) -> None:
+        anchor, self.steps = self.anchors[-1], steps
+        anchor.miscounts = anchor.miscounts or iterations != anchor.iterations + steps
+        if not anchor.miscounts:
+            anchor.counted_steps = steps
+
+    def add_save(self, save: Save) -> None:
+        save.number = self.saves[-1].number + 1 if self.saves else 0
+        self.saves = [*self.saves[1 - MAX_SAVES :], save]
+
+    def merge_saves(self, theirs: list[Save]) -> None:
+        """Keep each save once, however many processes noted it."""
+        saves = sorted([*theirs, *self.saves], key=lambda save: save.number)
+        latest = {(save.weights, save.optimizers, save.state["epoch"], save.state["position"]): save for save in saves}
+        self.saves = sorted(latest.values(), key=lambda save: save.number)[-MAX_SAVES:]
+
 
 class _Versioned(msgspec.Struct):
     version: int
@@ -88,11 +109,9 @@ class CheckpointFile:
         """Where other processes may write to the file too, `checkpoint` first gains the saves that they have noted."""
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            if shared:
-                with self._locked():
-                    checkpoint.saves = _merged(self.read().saves, checkpoint.saves)
-                    self._replace(checkpoint, durable)
-            else:
+            with self._locked() if shared else nullcontext():
+                if shared:
+                    checkpoint.merge_saves(self.read().saves)
                 self._replace(checkpoint, durable)
         except OSError as error:
             raise UsageError(
@@ -114,10 +133,3 @@ class CheckpointFile:
             with suppress(OSError):
                 fcntl.flock(lock, fcntl.LOCK_EX)
             yield
-
-
-def _merged(theirs: list[Save], ours: list[Save]) -> list[Save]:
-    """Each save once, however many processes noted it."""
-    saves = sorted([*theirs, *ours], key=lambda save: save.number)
-    latest = {(save.weights, save.optimizers, save.state["epoch"], save.state["position"]): save for save in saves}
-    return sorted(latest.values(), key=lambda save: save.number)[-MAX_SAVES:]

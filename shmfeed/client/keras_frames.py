@@ -1,13 +1,9 @@
-"""All that is read from Keras's internals.
+"""What is read from the frame of a running `fit`, `evaluate` or `predict`.
 
-A PyDataset's hooks cannot tell an epoch from a peek or a validation, and `initial_epoch` and `steps_per_epoch`
-never reach it. They are read from the frame of the calling `fit` instead.
+A dataset's hooks cannot tell an epoch from a peek or a validation, and `initial_epoch` never reaches them.
 """
 
-import copy
 import sys
-from collections.abc import Iterator
-from importlib import import_module
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -15,17 +11,16 @@ from shmfeed.errors import UsageError
 
 
 class Call(NamedTuple):
-    #: "fit", "evaluate" (which stands for validation too) or "predict".
+    #: "fit", "evaluate" or "predict". The fields after `model` are those of a fit, once it has got that far.
     kind: str
     model: Any
-    steps: int | None = None
     initial_epoch: int = 0
+    epoch_iterator: Any = None
+    callbacks: Any = None
     #: None until the first epoch begins, while Keras only peeks.
     epoch: int | None = None
-    callbacks: Any = None
-    #: The steps that the current epoch has trained, once it has trained any.
-    trained: int | None = None
-    epoch_iterator: Any = None
+    #: In the current epoch. A callback could not count them, since Keras may call it late, on other threads.
+    steps_trained: int | None = None
 
 
 def unsupported(what: str) -> UsageError:
@@ -35,7 +30,7 @@ def unsupported(what: str) -> UsageError:
     )
 
 
-def calling(*, new_adapter: bool = False) -> Call | None:
+def calling() -> Call | None:
     """The innermost `fit`, `evaluate` or `predict` on this thread's stack."""
     frame: FrameType | None = sys._getframe(1)
     while frame and not (
@@ -47,45 +42,28 @@ def calling(*, new_adapter: bool = False) -> Call | None:
         return None
     kind, names = frame.f_code.co_name, frame.f_locals
     if kind != "fit":
-        return Call(kind, names["self"], names.get("steps"))
-    expected = {"epoch", "initial_epoch", "steps_per_epoch", "epoch_iterator", "callbacks", "end_step"}
+        return Call(kind, names["self"])
+    expected = {"epoch", "initial_epoch", "epoch_iterator", "callbacks", "end_step"}
     if missing := expected.difference(frame.f_code.co_varnames, frame.f_code.co_cellvars):
         raise unsupported(f"fit has no {', '.join(sorted(missing))}")
-    if new_adapter and "epoch_iterator" in names:
-        return Call("evaluate", names["self"], names.get("validation_steps"))
-    trained = names["end_step"] + 1 if "end_step" in names else None
     return Call(
         kind,
         names["self"],
-        names["steps_per_epoch"],
-        names["initial_epoch"],
-        names.get("epoch"),
-        names["callbacks"],
-        trained,
-        names.get("epoch_iterator"),
+        initial_epoch=names["initial_epoch"],
+        epoch_iterator=names.get("epoch_iterator"),
+        callbacks=names["callbacks"],
+        epoch=names.get("epoch"),
+        steps_trained=names["end_step"] + 1 if "end_step" in names else None,
     )
 
 
 def set_steps_in_epoch(call: Call, steps: int) -> None:
     """Keras reads these after it has told the dataset that an epoch begins."""
     iterator = call.epoch_iterator
-    if call.steps:
+    if iterator.steps_per_epoch:
         iterator.steps_per_epoch = steps
     if iterator._num_batches is not None:
         iterator._num_batches = steps
-
-
-def adapter_being_made(dataset: object) -> Any:
-    """The PyDatasetAdapter whose constructor is asking `dataset` for a property, or None."""
-    frame = sys._getframe(2)
-    adapter = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
-    if type(adapter).__name__ != "PyDatasetAdapter":
-        return None
-    if getattr(adapter, "py_dataset", None) is not dataset or not all(
-        hasattr(adapter, name) for name in ("_get_iterator", "_standardize_batch")
-    ):
-        raise unsupported("its PyDatasetAdapter is another")
-    return adapter
 
 
 def epoch_iterator_being_made() -> Any:
@@ -96,21 +74,3 @@ def epoch_iterator_being_made() -> Any:
     if frame is None or not hasattr(frame.f_locals.get("self"), "_get_iterator"):
         raise unsupported("its EpochIterator is another")
     return frame.f_locals["self"]
-
-
-def take_over(adapter: Any, run: Any) -> None:
-    """Have the adapter read from `run`. Its own iterator would shuffle, and shard, what is already so."""
-    # A copy's methods, or a reference cycle would keep the run's stream open until the next garbage collection.
-    original = copy.copy(adapter)
-    original.py_dataset = adapter.py_dataset = run
-    adapter._num_data_shards, adapter._data_shard_id = 1, 0
-
-    def batches() -> Iterator[Any]:
-        return map(original._standardize_batch, run.batches())
-
-    def tf_dataset() -> Any:
-        signature = original.get_tf_dataset().element_spec
-        return import_module("shmfeed.client.keras_tf").dataset(batches, signature)
-
-    adapter._get_iterator = batches
-    adapter.get_tf_dataset = tf_dataset

@@ -7,27 +7,27 @@ over steps at which that count was seen to follow the batches.
 """
 
 import os
-from contextlib import closing
 from typing import Any
 
 import keras
 
 from shmfeed.client import groups, keras_frames, keras_weights
-from shmfeed.client.cursor import Position
-from shmfeed.client.feed import Feed
-from shmfeed.client.keras_adapter import Reader, Run
-from shmfeed.client.keras_checkpoint import MAX_ANCHORS, MAX_SAVES, Anchor, CheckpointFile, Save
+from shmfeed.client.core import FeedCore
+from shmfeed.client.indexed import position_after
+from shmfeed.client.keras_checkpoint import Anchor, CheckpointFile, Save
+from shmfeed.client.keras_epochs import Training
+from shmfeed.client.position import Position
 from shmfeed.errors import UsageError
 
 
 class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
     # Methods that run at each step use `_model`: under JAX, `model` puts every variable back first.
 
-    def __init__(self, feed: Feed, path: "str | os.PathLike[str]") -> None:
+    def __init__(self, core: FeedCore, path: "str | os.PathLike[str]") -> None:
         super().__init__()
-        self._feed, self._file = feed, CheckpointFile(path)
-        #: The fit's Run, from its first step on.
-        self._run: Run | None = None
+        self._core, self._file = core, CheckpointFile(path)
+        #: From the fit's first step on.
+        self._training: Training | None = None
         self._backup: Any = None
         self._anchored = False
 
@@ -41,30 +41,29 @@ class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
         # From now on first of all, so that each step is noted before another callback saves it.
         call.callbacks.callbacks = [self, *others]
         self._backup = next((other for other in others if isinstance(other, keras.callbacks.BackupAndRestore)), None)
-        self._saved, self._run = self._file.read(), None
-        self._is_shared = self._feed.view.world_size > 1 or groups.current() is not None
+        self._saved, self._training = self._file.read(), None
+        self._is_shared = self._core.share.view.world_size > 1 or groups.current() is not None
         self._restore(call)
         keras_weights.before_saving(self.model, self._note_save)
 
     # ---- Restoring
 
     def _restore(self, call: keras_frames.Call) -> None:
-        feed, model, anchors = self._feed, self.model, self._saved.anchors
+        bookmark, model, anchors = self._core.bookmark, self.model, self._saved.anchors
         from_backup = self._backup is not None and keras_weights.has_backup(self._backup)
         has_trained = any(map(keras_weights.has_stepped, keras_weights.optimizers(model)))
         # A feed that was given a position, or has trained in this process and was not interrupted, knows its place.
-        knows_its_place = not from_backup and feed.trained != Position(0) and not feed.fitting
-        if knows_its_place and feed.loaded:
+        knows_its_place = not from_backup and bookmark.trained != Position(0) and not bookmark.unfinished_fit
+        if knows_its_place and bookmark.is_loaded:
             return
         save = self._find_save()
         # Unless the weights have gone back since.
-        if knows_its_place and (save is None or save.state == feed.save(feed.trained)):
+        if knows_its_place and (save is None or save.state == self._core.share.save(bookmark.trained)):
             return
         if not (save or from_backup) and (not anchors or (self._backup and not has_trained)):
             return
         if save:
-            feed.load_state_dict(save.state)
-            feed.steps_left = save.steps_left
+            self._core.load(save.state, steps_left=save.steps_left)
             if from_backup:
                 # Keras writes its own number after the weights, and forgets it in the epoch that follows a restore.
                 model._initial_epoch = save.epoch
@@ -124,28 +123,24 @@ class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
         return (anchor, steps) if is_sure else None
 
     def _go_on_from(self, anchor: Anchor, steps: int, call: keras_frames.Call, *, from_backup: bool) -> None:
-        feed = self._feed
-        if steps and anchor.world_size not in (None, feed.view.world_size):
+        core, world_size = self._core, self._core.share.view.world_size
+        if steps and anchor.world_size not in (None, world_size):
             raise UsageError(
                 f"{self._file.path} counts the steps of {anchor.world_size} ranks, and there are now "
-                f"{feed.view.world_size}. Restore weights that model.save, model.save_weights or a Keras callback "
+                f"{world_size}. Restore weights that model.save, model.save_weights or a Keras callback "
                 "wrote, or resume with as many ranks as before."
             )
-        feed.load_state_dict(anchor.state)
-        reader = Reader(feed, feed.trained, joined=True)
-        if steps and not feed.info.known_length:
-            with closing(reader):
-                reader.get(steps)
-        at = reader.locate(steps)
+        core.load(anchor.state)
+        at = position_after(core, core.bookmark.trained, steps)
         # Keras repeats the epoch in which the weights were saved. If none of that is left, it goes on to the next.
         if anchor.length is None:
-            is_over = feed.info.known_length and at == Position(at.epoch) and call.steps in (None, feed.count())
+            has_our_epochs = core.info.known_length and call.epoch_iterator.num_batches == core.share.count()
+            is_over = has_our_epochs and not at.is_mid_epoch
         else:
             is_over = steps >= anchor.length
         if from_backup and anchor.epoch == self.model._initial_epoch and steps and is_over:
             self.model._initial_epoch = anchor.epoch + 1
-        feed.go_to(at, loaded=True)
-        feed.steps_left = None if anchor.length is None or is_over else anchor.length - steps
+        core.bookmark.load(at, steps_left=None if anchor.length is None or is_over else anchor.length - steps)
 
     # ---- Saving
 
@@ -155,25 +150,26 @@ class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
     def on_train_batch_begin(self, batch: int, logs: object = None) -> None:
         if self._anchored:
             return
-        if self._feed.fitting is None:
+        share, training = self._core.share, self._core.bookmark.unfinished_fit
+        if training is None:
             raise UsageError(
                 "keras_callback belongs to a feed that this fit does not train on. Pass its keras() to fit."
             )
-        self._run, self._anchored = self._feed.fitting, True
-        iterations, state = keras_weights.iterations(self._model), self._feed.save(self._feed.fitting.position(0))
-        length, world_size = self._feed.fitting.steps_in_epoch(), self._feed.view.world_size
-        anchor = Anchor(self._epoch, iterations, state, counted_steps=0, world_size=world_size, length=length)
-        earlier = [other for other in self._saved.anchors if other.iterations < iterations]
-        self._saved.anchors, self._saved.steps = [*earlier[-MAX_ANCHORS:], anchor], 0
+        self._training, self._anchored = training, True
+        anchor = Anchor(
+            self._epoch,
+            keras_weights.iterations(self._model),
+            share.save(training.position(0)),
+            counted_steps=0,
+            world_size=share.view.world_size,
+            length=len(training.epoch),
+        )
+        self._saved.add_anchor(anchor)
         self._file.write(self._saved, durable=True, shared=self._is_shared)
 
     def on_train_batch_end(self, batch: int, logs: object = None) -> None:
-        assert self._run is not None
-        anchor, steps = self._saved.anchors[-1], min(batch + 1, self._run.steps_in_epoch())
-        self._saved.steps = steps
-        anchor.miscounts = anchor.miscounts or keras_weights.iterations(self._model) != anchor.iterations + steps
-        if not anchor.miscounts:
-            anchor.counted_steps = steps
+        assert self._training is not None
+        self._saved.note_steps(min(batch + 1, len(self._training.epoch)), keras_weights.iterations(self._model))
         if not self._backup:
             self._file.write(self._saved, durable=False, shared=self._is_shared)
 
@@ -181,24 +177,23 @@ class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
         # For weights that are saved after the fit. After one that was interrupted, the model stays watched.
         self._note_save(self.model)
         keras_weights.stop_watching(self.model)
-        self._run = None
+        self._training = None
 
     def _note_save(self, part: Any) -> None:
-        run, saved, model = self._run, self._saved, self.model
-        if run is None or self._feed.fitting is not run:
+        training, saved, model = self._training, self._saved, self.model
+        if training is None or self._core.bookmark.unfinished_fit is not training:
             return
         anchor, steps = saved.anchors[-1], saved.steps
         # An interruption may come between a step and our note of it.
         counted = keras_weights.iterations(model) - anchor.iterations
         if not anchor.miscounts and steps < counted <= steps + model.steps_per_execution:
             steps = counted
-        left = max(run.steps_in_epoch() - steps, 0)
+        left = max(len(training.epoch) - steps, 0)
         save = Save(
             *keras_weights.fingerprint(model, part),
             epoch=anchor.epoch if left else anchor.epoch + 1,
-            state=self._feed.save(run.position(steps)),
+            state=self._core.share.save(training.position(steps)),
             steps_left=left or None,
-            number=saved.saves[-1].number + 1 if saved.saves else 0,
         )
-        saved.saves = [*saved.saves[1 - MAX_SAVES :], save]
+        saved.add_save(save)
         self._file.write(saved, durable=True, shared=self._is_shared)

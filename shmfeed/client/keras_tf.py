@@ -11,14 +11,22 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from shmfeed import nest
+from shmfeed.client.shapes import Field
+
 PREFETCH = 2
 # TensorFlow does not say when it has dropped an iterator. Keras reads only its latest, so older ones are ended.
 MAX_ITERATORS = 8
 
 
-def example(shape: list[int], dtype: np.dtype[Any]) -> Any:
-    """A field for Keras to take its signature from. It knows text only as a tensor."""
-    return tf.fill(shape, "") if dtype.kind in "OSU" else np.broadcast_to(np.zeros((), dtype), shape)
+def example(structure: nest.Structure, fields: dict[str, Field], open_size: int) -> Any:
+    """A batch for Keras to take its signature from. It knows text only as a tensor."""
+    leaves = []
+    for field in fields.values():
+        shape = [open_size if size is None else size for size in field.shape]
+        is_text = field.dtype.kind in "OSU"
+        leaves.append(tf.fill(shape, "") if is_text else np.broadcast_to(np.zeros((), field.dtype), shape))
+    return nest.unflatten([None] if structure is None else structure, leaves)
 
 
 def dataset(batches: Callable[[], Iterator[Any]], signature: Any) -> Any:

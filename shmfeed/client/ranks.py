@@ -57,18 +57,20 @@ def _rank_needed(name: str, processes: int) -> UsageError:
     )
 
 
-class Claim:
+class RankRequest:
     """What a feed was given. Its share follows from that, and from who is reading now."""
 
     def __init__(self, rank: int | str | None, first: View) -> None:
         self._rank = rank
         self._outside_groups = _by_launcher() if isinstance(rank, str) else first
+        self._is_divided = False
 
-    def share(self, *, for_trainer: bool, may_be_whole: bool) -> View:
-        """`for_trainer` holds for a trainer's own loop, and where only a length or a position is wanted.
+    def note_divided(self) -> None:
+        """A trainer has divided the feed. Like a DataLoader, one with no rank then stays whole for other readers."""
+        self._is_divided = True
 
-        With `may_be_whole`, a feed with no rank gives all the data to any other reader in a group, and does not raise.
-        """
+    def share(self, *, for_trainer: bool) -> View:
+        """`for_trainer` holds for a trainer's own loop, and where only a length or a position is wanted."""
         is_given = self._rank is not None and not isinstance(self._rank, str)
         if (is_given and self._outside_groups == EVERYTHING) or (group := groups.current()) is None:
             return self._outside_groups
@@ -76,7 +78,7 @@ class Claim:
             return self._given(group)
         if self._rank is not None or (for_trainer and group.divides):
             return group.share
-        if group.share.world_size > 1 and not may_be_whole:
+        if group.share.world_size > 1 and not self._is_divided:
             raise _rank_needed(group.name, group.process.world_size)
         return EVERYTHING
 

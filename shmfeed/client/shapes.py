@@ -2,13 +2,15 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shmfeed import casting, nest
+from shmfeed.client.core import FeedCore
+from shmfeed.client.position import Position
 from shmfeed.errors import ShmfeedError, UserCodeError
 from shmfeed.protocol import Info
 
@@ -48,6 +50,16 @@ def infer(batches: Iterator[Any], info: Info) -> tuple[nest.Structure, dict[str,
             )
         deadline = deadline or time.monotonic() + LOOK_SECONDS
         if info.fixed_shapes or seen == LOOKS or (seen >= 2 and (info.replays or time.monotonic() > deadline)):
+            break
+    return structure, fields
+
+
+def look(core: FeedCore, at: Position, *, repeat: bool = False) -> tuple[nest.Structure, dict[str, Field]]:
+    """What `infer` makes of the batches from `at`, or of the next epoch's if none is left there."""
+    for start in (at, at.next_epoch):
+        with closing(core.read(start, repeat=repeat)) as steps:
+            structure, fields = infer((batch for batch, _ in steps), core.info)
+        if fields:
             break
     return structure, fields
 

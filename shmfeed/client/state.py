@@ -36,6 +36,11 @@ def digest(batch: Any) -> str:
     return state.hexdigest()
 
 
+def dump(state: State) -> dict[str, Any]:
+    """As it would come back from a JSON file."""
+    return msgspec.json.decode(msgspec.json.encode(state), type=dict)
+
+
 def load(saved: object, identity: dict[str, Any]) -> State:
     version = saved.get("version") if isinstance(saved, Mapping) else None
     if isinstance(version, int) and version > VERSION:

@@ -1,7 +1,6 @@
 """A feed as a `tf.data.Dataset`."""
 
 from collections.abc import Iterator
-from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -9,8 +8,7 @@ import tensorflow as tf
 
 from shmfeed import casting, nest
 from shmfeed.client import groups, shapes
-from shmfeed.client.cursor import Position
-from shmfeed.client.feed import Feed
+from shmfeed.client.core import FeedCore
 from shmfeed.errors import ShmfeedError, UsageError
 
 
@@ -31,9 +29,9 @@ def _check_whole_numbers(batch: Any, element_spec: Any) -> None:
             )
 
 
-def dataset(feed: Feed, element_spec: Any) -> Any:
-    feed.follow_group()
-    group, view = groups.current(), feed.view
+def dataset(core: FeedCore, element_spec: Any) -> Any:
+    core.follow_group()
+    group, view = groups.current(), core.share.view
     if view.world_size > 1 and group and group.name == "keras.distribution" and group.divides:
         raise UsageError(
             "Keras would divide this dataset among the processes a second time, and lose rows. "
@@ -41,26 +39,22 @@ def dataset(feed: Feed, element_spec: Any) -> Any:
         )
     fields = None
     if element_spec is None:
-        with closing(feed.read(feed.position)) as batches:
-            structure, fields = shapes.infer(batches, feed.info)
-        if not fields:
-            with closing(feed.read(Position(feed.position.epoch + 1))) as batches:
-                structure, fields = shapes.infer(batches, feed.info)
+        structure, fields = shapes.look(core, core.bookmark.handed_out)
         specs = (tf.TensorSpec(shape, tf.string if dtype.kind in "OSU" else dtype) for shape, dtype in fields.values())
         element_spec = nest.unflatten(structure, specs)
 
     # A pass that resumes in mid-epoch is shorter than the rest, and TensorFlow would hold that against it.
-    counted = feed.info.known_length and not feed.is_resuming
+    counted = core.info.known_length and not core.bookmark.is_resuming
 
     def generate() -> Iterator[Any]:
         try:
-            feed.follow_group()
-            if feed.view != view:
+            core.follow_group()
+            if core.share.view != view:
                 raise UsageError("This dataset was made before the process joined its group. Call tf_dataset() after.")
-            if counted and feed.is_resuming:
+            if counted and core.bookmark.is_resuming:
                 raise UsageError("This dataset expects whole epochs. Call load_state_dict before tf_dataset().")
-            for batch in feed.passes(plain=False):
-                if fields and not feed.info.fixed_shapes:
+            for batch in core.next_pass(python_loop=False):
+                if fields and not core.info.fixed_shapes:
                     shapes.check(batch, fields, "Pass tf_dataset(element_spec=...) with None for the axes that vary.")
                 if fields is None:
                     _check_whole_numbers(batch, element_spec)
@@ -71,7 +65,7 @@ def dataset(feed: Feed, element_spec: Any) -> Any:
 
     result = tf.data.Dataset.from_generator(generate, output_signature=element_spec)
     if counted:
-        result = result.apply(tf.data.experimental.assert_cardinality(feed.count()))
+        result = result.apply(tf.data.experimental.assert_cardinality(core.share.count()))
     options = tf.data.Options()
     # The ranks have divided the data already.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF

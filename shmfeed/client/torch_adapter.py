@@ -3,13 +3,17 @@
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
+from itertools import islice, starmap
 from typing import Any
 
 import torch
 
 from shmfeed import nest
-from shmfeed.client.cursor import END, Position
-from shmfeed.client.feed import Feed
+from shmfeed.client.core import FeedCore
+from shmfeed.client.lightning_passes import LightningPasses
+from shmfeed.client.loader import Loader
+from shmfeed.client.position import Position
+from shmfeed.client.share import Steps
 from shmfeed.errors import UsageError
 
 # On these, a copy can overlap the model's work if it has a stream of its own.
@@ -56,79 +60,56 @@ class Copier:
             moved = [leaf.to(self._device) if torch.is_tensor(leaf) else leaf for leaf in leaves]
         return nest.unflatten(structure, moved)
 
-    def finish(self, copy: Future[Any]) -> Any:
+    def _finished(self, step: tuple[Future[Any], Position]) -> tuple[Any, Position]:
+        copy, after = step
         tensors = copy.result()
         if self._module:
             # Or their memory could go to the next copy while the model's stream still reads it.
             for tensor in filter(torch.is_tensor, nest.flatten(tensors, (tuple,))[1]):
                 tensor.record_stream(self._module.current_stream(self._device))
-        return tensors
+        return tensors, after
+
+    def one_ahead(self, steps: Steps) -> Steps:
+        """Each batch on the device, where the next is copied while the caller works on it."""
+        copies = starmap(lambda batch, after: (self.start(batch), after), steps)
+        with self.thread:
+            # Nothing is read ahead of the first batch, since the pass may be only a peek.
+            yield from map(self._finished, islice(copies, 1))
+            current = next(copies, None)
+            while current:
+                try:
+                    following = next(copies, None)
+                except Exception:
+                    # It is raised in its turn, after the good batch before it.
+                    yield self._finished(current)
+                    raise
+                yield self._finished(current)
+                current = following
 
 
-class FeedLoader:
+class FeedLoader(Loader):
     """Each pass is an epoch of the feed. Lightning saves and restores its position through `state_dict`."""
 
-    def __init__(self, feed: Feed, device: Any) -> None:
+    def __init__(self, core: FeedCore, lightning: LightningPasses, device: Any) -> None:
+        super().__init__(core, lightning)
         try:
-            self._feed, self._device = feed, torch.device("cpu" if device is None else device)
+            self._device = torch.device("cpu" if device is None else device)
         except (RuntimeError, TypeError) as error:
             raise UsageError(f'device={device!r} is no torch device, such as "cuda:0": {error}') from None
 
     @property
     def batch_size(self) -> int | None:
-        return self._feed.info.identity["batch_size"]  # type: ignore[no-any-return]
+        return self._core.info.identity["batch_size"]  # type: ignore[no-any-return]
 
     @property
     def dataset(self) -> range:
         """Stands in for the source, for `len(loader.dataset)`."""
-        return range(self._feed.info.identity["length"] or 0)
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __len__(self) -> int:
-        return len(self._feed)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._feed.state_dict()
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._feed.load_state_dict(saved)
+        return range(self._core.info.identity["length"] or 0)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._feed.passes(plain=True, through=self._tensors)
+        return self._next_pass(self._tensors)
 
-    def _tensors(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def _tensors(self, steps: Steps) -> Steps:
         if self._device.type == "cpu":
-            return (nest.map_leaves(_to_tensor, batch) for batch in batches)
-        return self._ahead(batches, Copier(self._device))
-
-    def _ahead(self, batches: Iterator[Any], copier: Copier) -> Iterator[Any]:
-        with copier.thread:
-            if (first := next(batches, END)) is END:
-                return
-            # Nothing is read ahead of the first batch, since the pass may be only a peek.
-            yield copier.finish(copier.start(first))
-            del first
-            copy, position = self._read_ahead(batches, copier)
-            while copy:
-                following = self._read_ahead(batches, copier)
-                tensors = copier.finish(copy)
-                self._feed.position = position
-                yield tensors
-                copy, position = following
-            self._feed.position = position
-
-    def _read_ahead(self, batches: Iterator[Any], copier: Copier) -> tuple[Future[Any] | None, Position]:
-        """The next batch's copy, or None at the end, and the position that the feed is to have after it."""
-        handed_out = self._feed.position
-        try:
-            batch = next(batches, END)
-            return None if batch is END else copier.start(batch), self._feed.position
-        except Exception as error:
-            # It is raised in its turn, after the good batch before it.
-            failed: Future[Any] = Future()
-            failed.set_exception(error)
-            return failed, handed_out
-        finally:
-            self._feed.position = handed_out
+            return ((nest.map_leaves(_to_tensor, batch), after) for batch, after in steps)
+        return Copier(self._device).one_ahead(steps)

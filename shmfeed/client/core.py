@@ -1,0 +1,114 @@
+"""What a Feed and its adapters all stand on: this process's share, its bookmark, and passes over the epochs."""
+
+import operator
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any, TypeAlias
+
+from shmfeed.client import state
+from shmfeed.client.cursor import CursorPool
+from shmfeed.client.position import STEP_LIMIT, Bookmark, Position
+from shmfeed.client.ranks import RankRequest
+from shmfeed.client.share import Share, Steps
+from shmfeed.client.supplier import Supplier
+from shmfeed.errors import UsageError
+from shmfeed.protocol import View
+
+#: Turns batches into a framework's own, and may read ahead.
+Convert: TypeAlias = Callable[[Steps], Iterator[tuple[Any, Position]]]
+
+
+class FeedCore:
+    """It keeps the server for as long as the Feed, an adapter or a pass refers to it."""
+
+    def __init__(self, supplier: Supplier, view: View, close: Callable[[], None], rank: int | str | None) -> None:
+        self.supplier, self.info = supplier, supplier.info
+        self._close = weakref.finalize(self, close)
+        self._cursors, self._lock = CursorPool(supplier), threading.Lock()
+        self.request, self.bookmark = RankRequest(rank, view), Bookmark()
+        #: The share in whose steps the bookmark counts.
+        self.share = Share(supplier, self._cursors, view)
+        self._shares = {view: self.share}
+
+    def close(self) -> None:
+        self._cursors.drop_all()
+        self._close()
+
+    # ---- Ranks
+
+    def share_now(self, *, for_trainer: bool) -> Share:
+        """The share of whoever is reading now."""
+        view = self.request.share(for_trainer=for_trainer)
+        if view not in self._shares:
+            self._shares[view] = Share(self.supplier, self._cursors, view)
+        return self._shares[view]
+
+    def follow_group(self, *, for_trainer: bool = False) -> None:
+        """Take the share that this process has by now. Every position keeps its meaning in rows."""
+        before, share = self.share, self.share_now(for_trainer=for_trainer)
+        if share is not before:
+            self.bookmark.change_share(lambda at: share.taken_over(at, before))
+            self.share = share
+            self._cursors.drop(before.view)
+
+    # ---- Reading
+
+    def read(self, at: Position, *, repeat: bool = False, python_loop: bool = False) -> Steps:
+        """The rest of an epoch, for as long as the share stays the same. It moves no position.
+
+        Keras and tf.data count on every step, and read on threads of their own. Only a `python_loop` may pass over a
+        batch that failed whole, or be asked which group it is in.
+        """
+        share, ask_again = self.share, python_loop
+        with closing(share.read(at, repeat=repeat, may_skip=python_loop)) as steps:
+            for step in steps:
+                yield step
+                del step
+                # A look at the first batch is what comes before a group is made.
+                if ask_again:
+                    ask_again = False
+                    self.follow_group()
+                if share is not self.share:
+                    self._cursors.drop_all()
+                    raise UsageError(
+                        "This pass began before the process joined its group, so it has other ranks' rows too. "
+                        "Start a new pass once the group exists."
+                    )
+
+    def next_pass(self, convert: Convert = iter, *, python_loop: bool = True) -> Iterator[Any]:
+        """One epoch, which the bookmark chooses at the first batch, and then follows."""
+        self.follow_group()
+        bookmark = self.bookmark
+        is_over = bookmark.is_resuming and self.share.is_over(bookmark.handed_out)
+        with self._lock:
+            this = bookmark.begin_pass(several_ranks=self.share.view.world_size > 1, epoch_is_over=is_over)
+        with closing(self.read(this.start, python_loop=python_loop)) as steps:
+            for batch, after in convert(steps):
+                bookmark.hand_out(this, after)
+                yield batch
+                del batch
+        bookmark.end_pass(this)
+
+    def epoch(self, epoch: int, start: int) -> Iterator[Any]:
+        try:
+            at = Position(operator.index(epoch), operator.index(start))
+        except TypeError:
+            at = Position(-1)
+        if not 0 <= min(at) <= max(at) < STEP_LIMIT:
+            raise UsageError(f"epoch and start must be whole numbers from 0 up, but are {epoch!r} and {start!r}.")
+        self.follow_group()
+        if at.step and self.share.is_end(at) and self.share.is_end(at.later(-1)):
+            length = self.share.count() if self.share.is_counted else "fewer"
+            raise UsageError(f"start={start} is past the end: epoch {epoch} has {length} steps.")
+        return self._read_in_group(at)
+
+    def _read_in_group(self, at: Position) -> Iterator[Any]:
+        self.follow_group()
+        yield from map(operator.itemgetter(0), self.read(at, python_loop=True))
+
+    def load(self, saved: dict[str, Any], *, steps_left: int | None = None) -> None:
+        loaded = state.load(saved, self.info.identity)
+        self.follow_group(for_trainer=True)
+        self.bookmark.load(self.share.find(loaded), steps_left=steps_left)
