@@ -1,6 +1,5 @@
 """What a Feed and its adapters all stand on: this process's share, its bookmark, and passes over the epochs."""
 
-import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -9,7 +8,7 @@ from typing import Any, TypeAlias
 
 from shmfeed.client import state
 from shmfeed.client.cursor import CursorPool
-from shmfeed.client.position import STEP_LIMIT, Bookmark, Position
+from shmfeed.client.position import Bookmark, Position
 from shmfeed.client.ranks import RankRequest
 from shmfeed.client.share import Share, Steps
 from shmfeed.client.supplier import Supplier
@@ -31,6 +30,9 @@ class FeedCore:
         #: The share in whose steps the bookmark counts.
         self.share = Share(supplier, self._cursors, view)
         self._shares = {view: self.share}
+
+    def __reduce__(self) -> Any:
+        raise UsageError("A feed cannot be pickled. Call shmfeed.connect in the process that needs one.")
 
     def close(self) -> None:
         self._cursors.drop_all()
@@ -90,23 +92,6 @@ class FeedCore:
                 yield batch
                 del batch
         bookmark.end_pass(this)
-
-    def epoch(self, epoch: int, start: int) -> Iterator[Any]:
-        try:
-            at = Position(operator.index(epoch), operator.index(start))
-        except TypeError:
-            at = Position(-1)
-        if not 0 <= min(at) <= max(at) < STEP_LIMIT:
-            raise UsageError(f"epoch and start must be whole numbers from 0 up, but are {epoch!r} and {start!r}.")
-        self.follow_group()
-        if at.step and self.share.is_end(at) and self.share.is_end(at.later(-1)):
-            length = self.share.count() if self.share.is_counted else "fewer"
-            raise UsageError(f"start={start} is past the end: epoch {epoch} has {length} steps.")
-        return self._read_in_group(at)
-
-    def _read_in_group(self, at: Position) -> Iterator[Any]:
-        self.follow_group()
-        yield from map(operator.itemgetter(0), self.read(at, python_loop=True))
 
     def load(self, saved: dict[str, Any], *, steps_left: int | None = None) -> None:
         loaded = state.load(saved, self.info.identity)

@@ -9,9 +9,9 @@ from typing import Any
 
 from shmfeed import nest
 from shmfeed.client.position import Position
-from shmfeed.client.supplier import Delivery, Series, Supplier
+from shmfeed.client.supplier import Series, Supplier
 from shmfeed.errors import DataError, UserCodeError
-from shmfeed.protocol import View
+from shmfeed.protocol import Failure, View
 
 # Keras reads this many batches before it starts again from the first.
 PEEKS = 2
@@ -51,13 +51,16 @@ def _copied(batch: Any) -> Any:
 class Cursor:
     def __init__(self, supplier: Supplier, history: BatchHistory, view: View, at: Position, *, repeat: bool) -> None:
         self._supplier, self._history, self._view, self.repeat = supplier, history, view, repeat
+        #: What is left of the latest delivery. After that may come the end of the epoch, or a failure.
+        self._batches: Iterator[Any] = iter(())
+        self._left = 0
         self._begin_epoch(at)
         self._open()
 
     def _begin_epoch(self, at: Position) -> None:
         self.epoch, self.step, self.base = self._start = at
-        self._delivery: Delivery | None = None
-        self._failed = 0
+        self._failure: Failure | None = None
+        self._ends_epoch, self._failed = False, 0
         # A generator cannot go back without being replayed, so copies of the first batches are kept for a peek.
         self._peeked: list[Any] | None = [] if self._supplier.info.replays else None
 
@@ -65,15 +68,14 @@ class Cursor:
         view = View(self._view.rank, self._view.world_size, self.base)
         self._stream = self._supplier.open(view, self.epoch, self.step, repeat=self.repeat)
         self.close = weakref.finalize(self, self._supplier.shut, self._stream)
-        self._batches: Iterator[Any] = iter(())
-        self._delivery, self._left = None, 0
 
     @property
     def position(self) -> Position:
         """Of the next batch."""
-        if not self._left and self._delivery and self._delivery.ends_epoch:
+        if self._ends_epoch and not self._left:
             return Position(self.epoch if self.repeat else self.epoch + 1)
-        return Position(self.epoch, self.step, self.base)
+        # This runs for each batch, and takes half the time of calling the class.
+        return tuple.__new__(Position, (self.epoch, self.step, self.base))
 
     def seek(self, target: Position) -> bool:
         """Go to `target`, if that is cheaper than opening another stream."""
@@ -90,9 +92,9 @@ class Cursor:
 
     def at_end(self) -> bool:
         """Whether the epoch has no further batch."""
-        while not (self._left or (self._delivery and (self._delivery.ends_epoch or self._delivery.failure))):
+        while not (self._left or self._ends_epoch or self._failure):
             self._take()
-        return not self._left and self._delivery is not None and self._delivery.ends_epoch
+        return self._ends_epoch and not self._left
 
     def next(self) -> Any:
         """The next batch, None for one that failed whole and was skipped, or END once at each end of an epoch."""
@@ -102,8 +104,8 @@ class Cursor:
                     raise self._all_failed()
                 self._begin_epoch(self.position)
                 return END
-            if not self._left and self._delivery and self._delivery.failure:
-                error = self._delivery.failure.error()
+            if self._failure and not self._left:
+                error = self._failure.error()
                 error.add_note(f"This was step {self.step} of epoch {self.epoch}.")
                 raise error
         batch = next(self._batches)
@@ -135,7 +137,7 @@ class Cursor:
             self._open()
         for report in delivery.reports:
             self._history.report(report)
-        self._delivery, self._left = delivery, delivery.size
+        self._left, self._ends_epoch, self._failure = delivery.size, delivery.ends_epoch, delivery.failure
         self._batches = chain.from_iterable([self._checked(series) for series in delivery.series])
 
     def _checked(self, series: Series) -> Iterator[Any]:

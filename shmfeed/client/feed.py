@@ -1,5 +1,6 @@
 """The Feed, which is all that a training script sees of a server."""
 
+import operator
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from shmfeed.client.connection import Connection
 from shmfeed.client.core import FeedCore
 from shmfeed.client.lightning_passes import LightningPasses
 from shmfeed.client.loader import Loader
+from shmfeed.client.position import STEP_LIMIT, Position
 from shmfeed.client.supplier import Supplier
 from shmfeed.errors import ServerError, UsageError, import_extra
 from shmfeed.protocol import Stats, View
@@ -44,7 +46,22 @@ class Feed(Loader):
 
     def epoch(self, epoch: int, start: int = 0) -> Iterator[Any]:
         """Epoch `epoch` from this rank's step `start`. It leaves the feed's own position alone."""
-        return self._core.epoch(epoch, start)
+        try:
+            at = Position(operator.index(epoch), operator.index(start))
+        except TypeError:
+            at = Position(-1)
+        if not 0 <= min(at) <= max(at) < STEP_LIMIT:
+            raise UsageError(f"epoch and start must be whole numbers from 0 up, but are {epoch!r} and {start!r}.")
+        self._core.follow_group()
+        share = self._core.share
+        if at.step and share.is_end(at) and share.is_end(at.later(-1)):
+            length = share.count() if share.is_counted else "fewer"
+            raise UsageError(f"start={start} is past the end: epoch {epoch} has {length} steps.")
+        return self._read_in_group(at)
+
+    def _read_in_group(self, at: Position) -> Iterator[Any]:
+        self._core.follow_group()
+        yield from map(operator.itemgetter(0), self._core.read(at, python_loop=True))
 
     def count(self) -> int:
         """The steps of an epoch. Where that is unknown, those of epoch 0, by a pass over it."""

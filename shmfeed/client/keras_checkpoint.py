@@ -10,6 +10,7 @@ from uuid import uuid4
 
 import msgspec
 
+from shmfeed.client.state import check_version
 from shmfeed.errors import UsageError
 
 VERSION = 2
@@ -79,10 +80,6 @@ class Checkpoint(msgspec.Struct):
         self.saves = sorted(latest.values(), key=lambda save: save.number)[-MAX_SAVES:]
 
 
-class _Versioned(msgspec.Struct):
-    version: int
-
-
 class CheckpointFile:
     def __init__(self, path: "str | os.PathLike[str]") -> None:
         self.path = Path(path)
@@ -94,13 +91,11 @@ class CheckpointFile:
     def read(self) -> Checkpoint:
         if not self.path.exists():
             return Checkpoint(VERSION, [], 0)
-        text = self.path.read_bytes()
         try:
-            version = msgspec.json.decode(text, type=_Versioned).version
-            if version > VERSION:
-                raise UsageError(f"{self.path} has format version {version}, from a later shmfeed. Upgrade shmfeed.")
-            return msgspec.structs.replace(msgspec.json.decode(text, type=Checkpoint), version=VERSION)
-        except msgspec.DecodeError as error:
+            saved = msgspec.json.decode(self.path.read_bytes())
+            check_version(saved, VERSION, str(self.path))
+            return msgspec.structs.replace(msgspec.convert(saved, Checkpoint), version=VERSION)
+        except (msgspec.DecodeError, RecursionError) as error:
             raise UsageError(
                 f"{self.path} is not a saved position ({error}). Delete it, or name another file."
             ) from None

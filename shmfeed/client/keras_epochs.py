@@ -5,6 +5,8 @@ difference to what it trains on. Each class has the `batches`, the `indices` tha
 and the `length` that Keras is told.
 """
 
+import math
+
 from shmfeed.client import groups
 from shmfeed.client.core import FeedCore
 from shmfeed.client.indexed import IndexedBatches, position_after
@@ -30,31 +32,22 @@ class Training:
         if steps and not (core.info.known_length and steps == core.share.count()):
             # Told no length, Keras goes on with one iterator from epoch to epoch, and finishes each execution.
             self._together = steps_per_execution
-            self.steps_per_epoch = steps + -steps % steps_per_execution
+            self.steps_per_epoch = math.ceil(steps / steps_per_execution) * steps_per_execution
         else:
             self.length = self.steps_per_epoch = core.share.count()
         self.has_begun = False
         self._place(first_epoch)
 
     def _place(self, first_epoch: int) -> None:
-        """Start at Keras's first epoch, or where the feed has trained to if that is later."""
-        core, bookmark, steps = self._core, self._core.bookmark, self.steps_per_epoch
-        #: The steps from the start of epoch 0 to the first of `batches`, which count where lengths are unknown.
-        self._steps_before = first_epoch * steps
-        if core.info.known_length and self.length is not None:
-            origin = bookmark.fit_start(first_epoch)
+        core, steps = self._core, self.steps_per_epoch
+        our_length = core.share.count() if core.info.known_length else None
+        if our_length is not None and self.length is not None:
+            origin, self._steps_before = core.bookmark.fit_start(first_epoch), 0
             steps = core.share.steps_left(origin)
-        elif bookmark.is_loaded and bookmark.trained != Position(0):
-            origin = bookmark.trained
-            done = max(steps - bookmark.steps_left, 0) if bookmark.steps_left else 0
-            done -= done % self._together
-            self._steps_before += done
-            steps -= done
-        elif core.info.known_length:
-            origin = max(position_after(core, Position(0), self._steps_before), bookmark.trained)
         else:
-            self._steps_before = max(self._steps_before, bookmark.trained_steps)
-            origin = position_after(core, bookmark.trained, self._steps_before - bookmark.trained_steps)
+            start = core.bookmark.joined_start(first_epoch, steps, together=self._together, length=our_length)
+            origin, self._steps_before = position_after(core, start.at, start.steps_to_skip), start.steps_before
+            steps -= start.steps_done
         self.batches = IndexedBatches(core, origin, joined=True)
         #: The indices of Keras's current epoch.
         self.epoch = range(steps)

@@ -4,7 +4,7 @@ A dataset's hooks cannot tell an epoch from a peek or a validation, and `initial
 """
 
 import sys
-from types import FrameType
+from traceback import walk_stack
 from typing import Any, NamedTuple
 
 from shmfeed.errors import UsageError
@@ -32,13 +32,11 @@ def unsupported(what: str) -> UsageError:
 
 def calling() -> Call | None:
     """The innermost `fit`, `evaluate` or `predict` on this thread's stack."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and not (
-        frame.f_code.co_name in ("fit", "evaluate", "predict")
-        and frame.f_globals.get("__name__", "").startswith("keras.src.backend.")
-    ):
-        frame = frame.f_back
-    if frame is None:
+    for frame, _ in walk_stack(sys._getframe()):
+        in_trainer = frame.f_globals.get("__name__", "").startswith("keras.src.backend.")
+        if in_trainer and frame.f_code.co_name in ("fit", "evaluate", "predict"):
+            break
+    else:
         return None
     kind, names = frame.f_code.co_name, frame.f_locals
     if kind != "fit":
@@ -68,9 +66,8 @@ def set_steps_in_epoch(call: Call, steps: int) -> None:
 
 def epoch_iterator_being_made() -> Any:
     """The EpochIterator whose constructor is on this thread's stack."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__") != "keras.src.trainers.epoch_iterator":
-        frame = frame.f_back
-    if frame is None or not hasattr(frame.f_locals.get("self"), "_get_iterator"):
-        raise unsupported("its EpochIterator is another")
-    return frame.f_locals["self"]
+    for frame, _ in walk_stack(sys._getframe()):
+        in_module = frame.f_globals.get("__name__") == "keras.src.trainers.epoch_iterator"
+        if in_module and hasattr(frame.f_locals.get("self"), "_get_iterator"):
+            return frame.f_locals["self"]
+    raise unsupported("its EpochIterator is another")

@@ -6,15 +6,12 @@ from typing import Any
 from shmfeed.client import lightning_frames
 from shmfeed.client.core import Convert, FeedCore
 from shmfeed.client.lightning_passes import LightningPasses
-from shmfeed.errors import UnknownLengthError, UsageError
+from shmfeed.errors import UnknownLengthError
 
 
 class Loader:
     def __init__(self, core: FeedCore, lightning: LightningPasses) -> None:
         self._core, self._lightning = core, lightning
-
-    def __reduce__(self) -> Any:
-        raise UsageError("A feed cannot be pickled. Call shmfeed.connect in the process that needs one.")
 
     def __bool__(self) -> bool:
         return True

@@ -57,6 +57,18 @@ class Pass:
     complete: bool = False
 
 
+class JoinedStart(NamedTuple):
+    """Where a fit starts that joins the feed's epochs end to end, and cuts them into its own."""
+
+    at: Position
+    #: The fit's steps from the start of epoch 0, which count where lengths are unknown.
+    steps_before: int
+    #: Those of its first epoch that were trained before a resume.
+    steps_done: int = 0
+    #: How many steps after `at` it is, where only reading them can tell which epoch that is.
+    steps_to_skip: int = 0
+
+
 class Bookmark:
     """The one owner of a feed's position. Others read its fields, and tell it what has happened."""
 
@@ -67,18 +79,18 @@ class Bookmark:
         #: Where the next `fit` goes on from, if later than its first epoch.
         self.trained = Position(0)
         #: Its steps from the start of epoch 0, where epochs of unknown length were joined.
-        self.trained_steps = 0
+        self._trained_steps = 0
         #: Whether it was loaded, and not reached by training.
         self.is_loaded = False
         #: The steps that were left there of the trainer's epoch, where what was loaded says so.
-        self.steps_left: int | None = None
+        self._steps_left: int | None = None
         #: The Keras fit that is under way, or was interrupted.
         self.unfinished_fit: Any = None
 
     def load(self, at: Position, *, steps_left: int | None = None) -> None:
         """Make the next pass, or the next `fit`, go on from `at`."""
         self.note_trained(at, unfinished_fit=self.unfinished_fit)
-        self.is_loaded, self.steps_left = True, steps_left
+        self.is_loaded, self._steps_left = True, steps_left
 
     def change_share(self, convert: Callable[[Position], Position]) -> None:
         """Count in the steps of another share, in which `convert` finds the same rows."""
@@ -134,11 +146,23 @@ class Bookmark:
         broken_off = self.trained.is_mid_epoch and not self.is_loaded
         return max(Position(first_epoch), self.trained.next_epoch if broken_off else self.trained)
 
+    def joined_start(self, first_epoch: int, steps: int, *, together: int, length: int | None) -> JoinedStart:
+        """The same for a fit whose epochs have `steps`, run `together` at a time. Ours have `length`, if known."""
+        before = first_epoch * steps
+        if self.is_loaded and self.trained != Position(0):
+            done = max(steps - self._steps_left, 0) if self._steps_left else 0
+            done -= done % together
+            return JoinedStart(self.trained, before + done, steps_done=done)
+        if length is not None:
+            return JoinedStart(max(Position(0).later(before, left=length, length=length), self.trained), before)
+        skip = max(before - self._trained_steps, 0)
+        return JoinedStart(self.trained, self._trained_steps + skip, steps_to_skip=skip)
+
     def note_trained(self, at: Position, *, steps: int = 0, unfinished_fit: Any = None) -> None:
         """All before `at` counts as trained on, by any later pass or `fit`."""
-        self.handed_out, self.trained, self.trained_steps = at, at, steps
+        self.handed_out, self.trained, self._trained_steps = at, at, steps
         self.is_loaded, self.unfinished_fit = False, unfinished_fit
-        self._pass = self.steps_left = None
+        self._pass = self._steps_left = None
 
     def hand_to_trainer(self, epoch: int, after: Position) -> None:
         """A trainer has had a batch of that epoch, so the user's next pass is the epoch after."""

@@ -41,10 +41,15 @@ def dump(state: State) -> dict[str, Any]:
     return msgspec.json.decode(msgspec.json.encode(state), type=dict)
 
 
-def load(saved: object, identity: dict[str, Any]) -> State:
+def check_version(saved: object, latest: int, name: str) -> None:
+    """Asked before anything else is read, since a later format may have other fields."""
     version = saved.get("version") if isinstance(saved, Mapping) else None
-    if isinstance(version, int) and version > VERSION:
-        raise UsageError(f"This position has format version {version}, from a later shmfeed. Upgrade shmfeed.")
+    if isinstance(version, int) and version > latest:
+        raise UsageError(f"{name} has format version {version}, from a later shmfeed. Upgrade shmfeed.")
+
+
+def load(saved: object, identity: dict[str, Any]) -> State:
+    check_version(saved, VERSION, "This position")
     try:
         state = msgspec.convert(saved, State)
     except (msgspec.ValidationError, RecursionError) as error:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 import signal
 
 import keras
@@ -201,6 +202,41 @@ def test_several_inputs_and_weights_give_the_loss_of_plain_arrays(form):
         assert model.fit(weighted.keras(), verbose=0).history["loss"] == pytest.approx([expected], 1e-4)
         history = model.fit(plain.keras(), class_weight={0: 2, 1: 5}, verbose=0)
         assert history.history["loss"] == pytest.approx([expected], 1e-4)
+
+
+def test_targets_workers_and_pickling_are_refused():
+    with start() as feed:
+        with pytest.raises(ValueError, match="should not be passed"):
+            recording().fit(feed.keras(), Y, verbose=0)
+        with pytest.raises(shmfeed.UsageError, match="workers of its own"):
+            feed.keras().workers = 2
+        with pytest.raises(shmfeed.UsageError, match="cannot be pickled"):
+            pickle.dumps(feed.keras())
+
+
+def test_another_dataset_is_still_shuffled_by_keras():
+    class Own(keras.utils.PyDataset):
+        num_batches = ROWS
+
+        def __getitem__(self, index):
+            return X[index : index + 1], Y[index : index + 1]
+
+    model = recording()
+    with start() as feed:
+        model.fit(Own(), validation_data=feed.keras(), verbose=0)
+    assert sorted(seen(model)) == [[row] for row in range(ROWS)] != seen(model)
+
+
+@pytest.mark.filterwarnings("ignore:Limiting steps_per_epoch")
+def test_the_global_cap_on_steps_is_one_more_steps_per_epoch():
+    model = recording()
+    keras.config.set_max_steps_per_epoch(3)
+    try:
+        with start() as feed:
+            model.fit(feed.keras(), epochs=3, verbose=0)
+            assert seen(model) == steps_of(feed, 0, 1, 2)[:9]
+    finally:
+        keras.config.set_max_steps_per_epoch(None)
 
 
 def test_an_axis_may_vary_after_many_equal_batches():
