@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from shmfeed.client.feed import Feed as Feed
     from shmfeed.client.feed import connect as connect
+    from shmfeed.batching.seeding import epoch as epoch
     from shmfeed.errors import BudgetError as BudgetError
     from shmfeed.errors import DataError as DataError
     from shmfeed.errors import ServerError as ServerError
     from shmfeed.errors import ShmfeedError as ShmfeedError
     from shmfeed.errors import UsageError as UsageError
     from shmfeed.errors import UserCodeError as UserCodeError
-    from shmfeed.launch import start as start
-    from shmfeed.pipeline.pipeline import Pipeline as Pipeline
-    from shmfeed.pipeline.seeding import rng as rng
+    from shmfeed.private import start as start
+    from shmfeed.pipeline import Pipeline as Pipeline
+    from shmfeed.batching.seeding import rng as rng
     from shmfeed.sources.arrays import arrays as arrays
     from shmfeed.sources.images import images as images
     from shmfeed.sources.rows import rows as rows
@@ -36,9 +37,10 @@ _HOMES = {
     "samples": "sources.user",
     "generator": "sources.user",
     "rows": "sources.rows",
-    "Pipeline": "pipeline.pipeline",
-    "rng": "pipeline.seeding",
-    "start": "launch",
+    "Pipeline": "pipeline",
+    "rng": "batching.seeding",
+    "epoch": "batching.seeding",
+    "start": "private",
     "connect": "client.feed",
     "Feed": "client.feed",
     "ShmfeedError": "errors",

@@ -39,6 +39,14 @@ class ServerError(ShmfeedError):
     """The server is absent, dead or of another version."""
 
 
+class NeedsThreads(BaseException):
+    """User code needs threads that a fork does not carry. It passes through their `except`, and no user sees it."""
+
+
+class ForkError(ServerError):
+    """The same, on its way to whoever can load the pipeline in another way."""
+
+
 class UnknownLengthError(UsageError, TypeError):
     """`len()` of a stream whose length is unknown. `list()` expects a TypeError here."""
 

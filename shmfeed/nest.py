@@ -55,6 +55,17 @@ def paths(structure: Structure, prefix: str = "") -> list[str]:
     return [path for key, child in children for path in paths(child, f"{prefix}[{key!r}]")]
 
 
+def same_order(one: Structure, other: Structure) -> bool:
+    """Whether two equal structures also list the keys of their dicts alike."""
+    if isinstance(one, dict) and isinstance(other, dict):
+        return list(one) == list(other) and all(map(same_order, one.values(), other.values()))
+    return not (one and any(one)) or all(map(same_order, one, other or ()))
+
+
+def has_dicts(structure: Structure) -> bool:
+    return isinstance(structure, dict) or any(map(has_dicts, structure or ()))
+
+
 def sketch(structure: Structure) -> str:
     """A structure as text for a message, such as `(array, {'label': array})`."""
     return repr(unflatten(structure, iter(lambda: ..., None))).replace("Ellipsis", "array")

@@ -6,6 +6,7 @@ that the other is gone. Notices travel back over ZeroMQ. All are msgpack, checke
 
 import socket
 import struct
+from collections import deque
 from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
@@ -14,10 +15,12 @@ from msgspec import Raw as Raw
 
 from shmfeed import errors
 
-VERSION = 1
+VERSION = 2
 # A request lists at most a few thousand released regions.
 MAX_REQUEST = 1 << 20
 MAX_RANKS = 1 << 16
+# A server drops a client that asks for a step or an epoch past this.
+MAX_STEPS = 1 << 36
 
 Count = Annotated[int, Meta(ge=0, le=1 << 60)]
 encode = msgspec.msgpack.Encoder().encode
@@ -80,6 +83,8 @@ class Info(Record, frozen=True):
     fixed_shapes: bool
     #: The axes that `pad` was seen to fill, by the path of their field.
     padded: dict[str, list[int]]
+    #: The parts of the user's objects that change as they are read, such as a cache.
+    volatile: list[str] = []
 
 
 # ---- From the server, on the Unix socket
@@ -157,7 +162,7 @@ class Stop(Message, frozen=True):
 Request = Listening | Open | Measure | Took | Release | Waiting | Close | AskStats | Stop
 
 
-# ---- From the server, over ZeroMQ
+# ---- From the server, over ZeroMQ, several to a message
 
 
 class Parcel(Message, frozen=True):
@@ -166,9 +171,8 @@ class Parcel(Message, frozen=True):
     stream: int
     epoch: int
     step: int
-    count: int
-    #: Whether the epoch ends with it.
-    last: bool
+    count: int = 0
+    ends_epoch: bool = False
     #: 0 where there is no region to release.
     region: int = 0
     offset: int = 0
@@ -209,6 +213,8 @@ class Stats(Record, frozen=True):
     """What `Feed.stats()` returns. Counts and seconds are totals since the server started."""
 
     pid: int
+    #: Where the pipeline has your code, the fork of your process from which templates are forked. Otherwise 0.
+    origin_pid: int
     template_pids: list[int]
     worker_pids: list[int]
     uptime_seconds: float
@@ -256,7 +262,8 @@ class Channel(Generic[T]):
     def __init__(self, sock: socket.socket, decoder: "msgspec.msgpack.Decoder[T]", limit: int = 1 << 31) -> None:
         self.socket, self._decode, self._limit = sock, decoder.decode, limit
         self.descriptors: list[int] = []
-        self._buffer = bytearray()
+        self._buffer = b""
+        self._unread: deque[T] = deque()
 
     def receive(self, *, descriptors: bool = False) -> list[T]:
         """Read once. Raises EOFError when the peer is gone, and ValueError for what is not a message."""
@@ -272,8 +279,7 @@ class Channel(Generic[T]):
             data = b""
         if not data:
             raise EOFError
-        buffer, messages, start = self._buffer, [], 0
-        buffer += data
+        buffer, messages, start = self._buffer + data, [], 0
         while len(buffer) - start >= 4:
             end = start + 4 + _LENGTH.unpack_from(buffer, start)[0]
             if end - start > self._limit:
@@ -281,15 +287,22 @@ class Channel(Generic[T]):
             if end > len(buffer):
                 break
             try:
-                messages.append(self._decode(bytes(buffer[start + 4 : end])))
+                messages.append(self._decode(buffer[start + 4 : end]))
             except (msgspec.DecodeError, RecursionError) as error:
                 raise ValueError(str(error)) from None
             start = end
-        del buffer[:start]
+        self._buffer = buffer[start:]
         return messages
 
     def next(self, *, descriptors: bool = False) -> T:
-        """Wait for the one message that is due."""
-        while not (messages := self.receive(descriptors=descriptors)):
-            pass
-        return messages[0]
+        """Wait for the next message."""
+        while not self._unread:
+            self._unread += self.receive(descriptors=descriptors)
+        return self._unread.popleft()
+
+    def put_back(self, messages: list[T]) -> None:
+        self._unread.extendleft(reversed(messages))
+
+    @property
+    def has_unread(self) -> bool:
+        return bool(self._unread)

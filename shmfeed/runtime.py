@@ -4,7 +4,6 @@ import os
 import re
 import socket
 import stat
-import struct
 import sys
 from contextlib import suppress
 
@@ -17,18 +16,12 @@ def check_name(name: str) -> str:
     return name
 
 
-def peer_of(sock: socket.socket) -> tuple[int, int]:
-    """The pid and user of a socket's other end. The pid is 0 where that is in another PID namespace."""
-    pid, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-    return pid, uid
-
-
 class Folder:
     """The folder, held open: what was checked is what is used, and socket paths stay under 107 bytes."""
 
     def __init__(self, path: str | None = None) -> None:
         if sys.platform != "linux":
-            raise UsageError(f"shmfeed needs Linux, but this is {sys.platform}. Use WSL 2 or a container.")
+            raise UsageError(f"shmfeed needs Linux, but this is {sys.platform}. Use WSL 2, a container, or workers=0.")
         # Not XDG_RUNTIME_DIR: a daemon, a Slurm step and a login shell would each see another.
         chosen = path or os.environ.get("SHMFEED_RUNTIME_DIR") or f"/tmp/shmfeed-{os.geteuid()}"
         self.path = os.path.abspath(chosen)

@@ -6,6 +6,7 @@ its fields is one strided array, and a reader takes thousands of small batches a
 
 import ast
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from ctypes import addressof, c_char
 from functools import cached_property, lru_cache
@@ -25,6 +26,8 @@ AnyArray: TypeAlias = NDArray[Any]
 Spec: TypeAlias = tuple[tuple[int, ...], np.dtype[Any]]
 # Text and bytes held as Python objects are stored as one msgpack list.
 OBJECTS = "|O"
+# Small batches share a copy up to this size. Copies have no bound, so they are kept in smaller pieces than leases.
+COPIED_SLAB = 32 << 10
 
 
 class Field(msgspec.Struct, array_like=True, gc=False):
@@ -101,11 +104,11 @@ def slabs(region: Any, field: Field, count: int, size: int) -> list[AnyArray]:
     ]
 
 
-def copied_slabs(region: Any, field: Field, count: int, size: int) -> list[AnyArray]:
+def copied_slabs(region: Any, run: Run, field: Field) -> list[AnyArray]:
     """The same as copies, in which each batch is still aligned."""
     step, copies = aligned(field.nbytes), []
-    stored, each = _view(region, field, count), max(size // max(step, 1), 1)
-    for first in range(0, count, each):
+    stored, each = _view(region, field, run.count), max(COPIED_SLAB // max(step, 1), 1)
+    for first in range(0, run.count, each):
         values = stored[first : first + each]
         memory = np.empty(len(values) * step + ALIGNMENT, np.uint8)
         copy = np.ndarray(
@@ -125,83 +128,124 @@ def size_of(specs: Iterable[Spec]) -> int:
     return sum(aligned(math.prod(shape) * dtype.itemsize) for shape, dtype in specs)
 
 
-class Writer:
-    """Lays batches into a region, one after another."""
+class NoRoom(Exception):
+    """There is no region for the result now. The task will come again."""
 
-    def __init__(self, region: memoryview) -> None:
-        self.region = region
-        self.runs: list[Run] = []
-        self.used = 0
-        self.count = 0
+
+class Sink:
+    """Lays batches into a region, one after another. If the first does not fit, `enlarge` gives another region."""
+
+    def __init__(self, region: memoryview, enlarge: Callable[[int], memoryview | None]) -> None:
+        self._region, self._enlarge = region, enlarge
+        self.clear()
+
+    def clear(self) -> None:
+        self._runs: list[Run] = []
+        self.used = self.count = 0
         #: The size of the largest batch that it was offered, written or not.
         self.largest = 0
+        #: Of the run that the next batch may join: what that must be like, its size, and an array for each field.
         self._signature: object = None
         self._size = 0
         self._targets: list[AnyArray] = []
+        self._unlisted: Run | None = None
+        self._offered: list[AnyArray] = []
+
+    def _has_room(self, size: int) -> bool:
+        self.largest = max(self.largest, size)
+        if self.used + size > len(self._region) or not self._region:
+            if self.count:
+                return False
+            if (region := self._enlarge(size or ALIGNMENT)) is None:
+                raise NoRoom
+            self._region = region
+        return True
 
     def reserve(self, structure: nest.Structure, specs: Sequence[Spec], count: int) -> list[AnyArray]:
-        """Room for `count` equal batches, as one array of shape (count, ...) for each field to be read into."""
-        fields = []
+        """Room for up to `count` equal batches, as one array of shape (count, ...) for each field to be read into."""
+        size, fields = size_of(specs), []
+        self._has_room(size)
+        count = min(count, len(self._region) // max(size, 1))
         for spec in specs:
             fields.append(Field(_name(spec[1]), spec[0], self.used, size_of([spec])))
             self.used += fields[-1].step * count
-        self.runs.append(Run(count, structure, fields))
+        self._runs.append(Run(count, structure, fields))
         self.count += count
-        self.largest = size_of(specs)
-        return [_view(self.region, field, count) for field in fields]
+        return [_view(self._region, field, count) for field in fields]
+
+    def offer(self, structure: nest.Structure, specs: list[Spec]) -> list[AnyArray] | None:
+        """The arrays of the next batch, or None if it does not fit. If `add` gets these, it copies nothing."""
+        self._offered = []
+        if any(dtype.hasobject for _, dtype in specs) or not self._join_run(structure, specs, {}):
+            return None
+        place = (self._unlisted or self._runs[-1]).count
+        self._offered = [target[place, ...] for target in self._targets]
+        return self._offered
 
     def add(self, structure: nest.Structure, leaves: Sequence[AnyArray]) -> bool:
-        """Copy a batch in, or return False if it does not fit."""
-        signature = (structure, [(leaf.shape, leaf.dtype) for leaf in leaves])
-        if signature != self._signature or (isinstance(structure, dict) and [*structure] != [*self.runs[-1].structure]):
-            return self._begin_run(structure, leaves, signature)
-        if self.used + self._size > len(self.region):
-            return False
-        run = self.runs[-1]
-        for target, leaf in zip(self._targets, leaves, strict=True):
-            target[run.count] = leaf
-        run.count += 1
+        """Put a batch in, or return False if it does not fit."""
+        offered, self._offered = self._offered, []
+        if not (offered and len(offered) == len(leaves) and all(map(operator.is_, offered, leaves))):
+            if offered:
+                # The batch came out otherwise than was expected, and may lie where it is about to be written.
+                leaves = [leaf.copy() for leaf in leaves]
+            specs = [(leaf.shape, leaf.dtype) for leaf in leaves]
+            encoded = {} if (structure, specs) == self._signature else _encode_objects(leaves)
+            if not self._join_run(structure, specs, encoded):
+                return False
+            place = (self._unlisted or self._runs[-1]).count
+            arrays = [leaf for index, leaf in enumerate(leaves) if index not in encoded] if encoded else leaves
+            for target, leaf in zip(self._targets, arrays, strict=True):
+                target[place] = leaf
+        if self._unlisted:
+            self._runs.append(self._unlisted)
+            self._unlisted = None
+        self._runs[-1].count += 1
         self.count += 1
         self.used += self._size
         return True
 
-    def _begin_run(self, structure: nest.Structure, leaves: Sequence[AnyArray], signature: object) -> bool:
-        encoded = {
-            index: msgspec.msgpack.encode(leaf.ravel().tolist())
-            for index, leaf in enumerate(leaves)
-            if leaf.dtype == object
-        }
-        sizes = [len(encoded[index]) if index in encoded else leaf.nbytes for index, leaf in enumerate(leaves)]
-        size = sum(map(aligned, sizes))
-        self.largest = max(self.largest, size)
-        if self.used + size > len(self.region):
-            return False
-        room = (len(self.region) - self.used) // size if size else 1 << 20
-        fields, self._targets = [], []
-        for index, leaf in enumerate(leaves):
-            if index in encoded:
-                fields.append(Field(OBJECTS, leaf.shape, self.used, sizes[index]))
-                self.region[self.used : self.used + sizes[index]] = encoded[index]
-            else:
-                fields.append(Field(_name(leaf.dtype), leaf.shape, self.used, size))
-                self._targets.append(_view(self.region, fields[-1], room))
-                self._targets[-1][0] = leaf
-            self.used += aligned(sizes[index])
-        self.runs.append(Run(1, structure, fields))
-        self.count += 1
+    def _join_run(self, structure: nest.Structure, specs: list[Spec], encoded: dict[int, bytes]) -> bool:
+        """Aim `_targets` at the run that such a batch belongs to, and say whether it fits."""
         # Equal dicts may list their keys, and so their leaves, in different orders.
-        inner_dicts = "{" in repr(structure)[1:]
-        self._signature, self._size = None if encoded or inner_dicts else signature, size
+        if (structure, specs) == self._signature and nest.same_order(structure, (self._unlisted or self._runs[-1]).structure):
+            return self.used + self._size <= len(self._region)
+        sizes = [aligned(len(encoded[index])) if index in encoded else size_of([spec]) for index, spec in enumerate(specs)]
+        size = sum(sizes)
+        if not self._has_room(size):
+            return False
+        room = (len(self._region) - self.used) // size if size else 1 << 20
+        fields, offset, self._targets = [], self.used, []
+        for index, (shape, dtype) in enumerate(specs):
+            if index in encoded:
+                fields.append(Field(OBJECTS, shape, offset, len(encoded[index])))
+                self._region[offset : offset + len(encoded[index])] = encoded[index]
+            else:
+                fields.append(Field(_name(dtype), shape, offset, size))
+                self._targets.append(_view(self._region, fields[-1], room))
+            offset += sizes[index]
+        self._unlisted, self._size = Run(0, structure, fields), size
+        self._signature = None if encoded else (structure, specs)
         return True
+
+    def note_filled(self) -> None:
+        """The whole region was written to as one result, which has no layout."""
+        self.count, self.used, self.largest = 1, len(self._region), len(self._region)
 
     def add_gap(self) -> None:
         """Stand in for a batch that failed whole."""
-        self.runs.append(Run(1, None, []))
+        self._has_room(0)
+        self._runs.append(Run(1, None, []))
         self.count += 1
-        self._signature = None
+        self._signature, self._unlisted, self._offered = None, None, []
 
     def layout(self) -> bytes:
-        return msgspec.msgpack.encode(self.runs)
+        return msgspec.msgpack.encode(self._runs)
+
+
+def _encode_objects(leaves: Sequence[AnyArray]) -> dict[int, bytes]:
+    objects = ((index, leaf) for index, leaf in enumerate(leaves) if leaf.dtype == object)
+    return {index: msgspec.msgpack.encode(leaf.ravel().tolist()) for index, leaf in objects}
 
 
 def read(layout: bytes | msgspec.Raw, region: memoryview, slabs_of: Slabs | None = None) -> Contents:

@@ -30,9 +30,15 @@ class Space:
                 return low
         return None
 
+    def shrink(self, offset: int, size: int, filled: int) -> int:
+        """Give back all but the first bytes of a region, which have been written to. Returns its new size."""
+        if filled < size:
+            self.give(offset + filled, size - filled)
+            size = filled
+        self.touched = max(self.touched, offset + size - self.start)
+        return size
+
     def give(self, offset: int, size: int) -> None:
-        if not size:
-            return
         self.used -= size
         first = last = bisect_left(self._gaps, (offset, 0))
         low, high = offset, offset + size

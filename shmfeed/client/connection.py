@@ -25,7 +25,9 @@ from shmfeed.runtime import Folder
 # How often a waiting client looks whether the server is still there.
 LIVENESS_MILLISECONDS = 100
 _WELCOMES = msgspec.msgpack.Decoder(Welcome)
-_decode = msgspec.msgpack.Decoder(protocol.Notice).decode
+_decode = msgspec.msgpack.Decoder(list[protocol.Notice]).decode
+# No two connections use the same stream number, so a stream of a server that was replaced is known to be lost.
+_numbers = count(1)
 _connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
 
 
@@ -53,7 +55,6 @@ class Connection:
         self.lock, self._sending = threading.RLock(), threading.RLock()
         self._changed = threading.Condition(self.lock)
         self._inboxes: dict[int, Inbox] = {0: Inbox()}
-        self._numbers = count(1)
         self._context: zmq.Context[Any] | None = None
         #: The thread that is receiving, and how many wait for it.
         self._receiver: int | None = None
@@ -129,7 +130,8 @@ class Connection:
 
     def take(self, stream: int) -> Delivery | None:
         began = perf_counter()
-        if (parcel := self._next(stream)) is None:
+        self.check()
+        if stream not in self._inboxes or (parcel := self._next(stream)) is None:
             return None
         waited, leases = perf_counter() - began, self.leases
         with self.lock:
@@ -139,13 +141,12 @@ class Connection:
             released = leases.collect()
             runs = leases.take(parcel) if parcel.count else []
             self.send(protocol.Took(stream, released + leases.collect(), waited))
-        series = [Series(run.structure, layout.batches(run, columns), not columns) for run, columns in runs]
-        return Delivery(parcel.count, series, parcel.last, [why for _, why in parcel.skipped], parcel.failure)
+        return Delivery.of(parcel, runs)
 
     def _request(self, request: Callable[[int], protocol.Request]) -> int:
         """Send a request under a new stream number."""
         self.check()
-        number = next(self._numbers)
+        number = next(_numbers)
         self._inboxes[number] = Inbox()
         self.send(request(number))
         return number
@@ -222,16 +223,16 @@ class Connection:
 
     def _receive(self) -> None:
         try:
-            notice = _decode(self._notices.recv())
+            notices = _decode(self._notices.recv())
         except zmq.Again:
-            notice = None
-        if notice is None:
+            notices = []
             self._look_for_end()
-        elif inbox := self._inboxes.get(notice.stream):
-            if isinstance(notice, Starved):
-                inbox.starved = True
-            else:
-                inbox.notices.append(notice)
+        for notice in notices:
+            if inbox := self._inboxes.get(notice.stream):
+                if isinstance(notice, Starved):
+                    inbox.starved = True
+                else:
+                    inbox.notices.append(notice)
         self._wake()
 
     def _look_for_end(self) -> None:

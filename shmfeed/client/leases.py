@@ -17,7 +17,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from shmfeed.arena import layout
-from shmfeed.arena import memory as arena
+from shmfeed.linux import memory as arena
 from shmfeed.arena.layout import AnyArray, Field, Run
 from shmfeed.protocol import Parcel
 
@@ -25,9 +25,8 @@ from shmfeed.protocol import Parcel
 MIN_MAPPED = 256 << 10
 # Each such mapping keeps a descriptor open.
 MAX_MAPPINGS = 64
-# Making a slab takes a few microseconds, which small batches share. Copies have no bound, so theirs are smaller.
+# Making a slab takes a few microseconds, which small batches share.
 LEASED_SLAB = 256 << 10
-COPIED_SLAB = 32 << 10
 # Labels are often kept while their images are not. A small field this many times smaller than another is copied.
 MINOR_FIELD = 16
 
@@ -74,8 +73,8 @@ class Leases:
 
         def lend(run: Run, field: Field) -> list[AnyArray]:
             size = field.nbytes
-            if size <= COPIED_SLAB and size * MINOR_FIELD <= run.largest_field:
-                return _copied_slabs(region, run, field)
+            if size <= layout.COPIED_SLAB and size * MINOR_FIELD <= run.largest_field:
+                return layout.copied_slabs(region, run, field)
             slabs = layout.slabs(memory, field, run.count, LEASED_SLAB)
             lease.slabs += map(weakref.ref, slabs)
             return slabs
@@ -92,7 +91,7 @@ class Leases:
 
     def _copy(self, parcel: Parcel) -> layout.Contents:
         region = self._arena[parcel.offset : parcel.offset + parcel.size]
-        contents = layout.read(parcel.layout, region, partial(_copied_slabs, region))
+        contents = layout.read(parcel.layout, region, partial(layout.copied_slabs, region))
         self._dead.append(parcel.region)
         return contents
 
@@ -147,10 +146,6 @@ class Leases:
         """In a forked child, whose views are no longer of the arena."""
         self._after_close = None
         self._out.clear()
-
-
-def _copied_slabs(region: memoryview, run: Run, field: Field) -> list[AnyArray]:
-    return layout.copied_slabs(region, field, run.count, COPIED_SLAB)
 
 
 # A fork would leave the batches shared: the child's would change once the parent wrote to them or let them go.

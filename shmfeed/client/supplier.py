@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
 from shmfeed import nest
-from shmfeed.protocol import Failure, Info, Stats, View
+from shmfeed.arena import layout
+from shmfeed.protocol import Failure, Info, Parcel, Stats, View
 
 
 class Series(NamedTuple):
@@ -26,6 +27,11 @@ class Delivery(NamedTuple):
     reports: list[str]
     #: What ends the stream, after these batches.
     failure: Failure | None
+
+    @classmethod
+    def of(cls, parcel: Parcel, contents: layout.Contents) -> "Delivery":
+        series = [Series(run.structure, layout.batches(run, columns), not columns) for run, columns in contents]
+        return cls(parcel.count, series, parcel.ends_epoch, [why for _, why in parcel.skipped], parcel.failure)
 
 
 class Supplier(Protocol):

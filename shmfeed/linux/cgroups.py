@@ -13,7 +13,7 @@ USUAL_FOLDER = Path("/sys/fs/cgroup")
 
 def usable_cores() -> int:
     """The least of the cores that this process may run on, and of any quota rounded up."""
-    limits = [len(os.sched_getaffinity(0))]
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     for group in _groups("cpu"):
         words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         # No quota is written as "max" or as -1.

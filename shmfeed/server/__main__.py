@@ -6,7 +6,7 @@ import sys
 
 import msgspec
 
-from shmfeed.server.control import Settings
+from shmfeed.processes.control import Settings
 from shmfeed.server.loop import Server
 
 # Each worker and client takes a few descriptors, and the soft limit may be as low as 256.

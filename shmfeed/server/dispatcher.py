@@ -1,328 +1,307 @@
 """The half of the scheduler that gives jobs to workers, and takes their results. No I/O."""
 
+from collections import Counter, deque
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import count
+from itertools import chain
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from shmfeed.errors import BudgetError, ServerError, ShmfeedError, UserCodeError
-from shmfeed.pipeline.work import Block, Cut, Done, Grant, Held, Order, Pull, Spot, Stage, Task
+from shmfeed.plan.estimates import Estimate
+from shmfeed.plan.keys import Stage
+from shmfeed.plan.planner import Context, Steps
+from shmfeed.plan.regions import Job, Regions
+from shmfeed.plan.tasks import AnyWork, Call, CloseRun, Done, Grant, Task, Usage
 from shmfeed.protocol import Failure
+from shmfeed.plan.budget import Budget
 from shmfeed.server.placing import Placer
-from shmfeed.server.store import Job
-from shmfeed.server.stream import Commons, Entry, Stream
-from shmfeed.server.timeline import Generating
+from shmfeed.server.roster import Assignment, Roster, Worker
+from shmfeed.server.stream import Limits, Stream
+from shmfeed.server.witnesses import Witnesses
 
 # A sample is blamed once it has lost this many workers. Kills can be chance; each hang costs a whole timeout.
 TRIES, HANG_TRIES = 5, 2
 # Losses that no sample can be blamed for, before a job is given up.
 MAX_LOSSES = 50
-# Hints go on for this many blocks after a worker last waited for the disk, since good hints end the waiting.
+# Hints go on for this many inputs after a worker last waited for the disk, since good hints end the waiting.
 DISK_MEMORY = 256
+# A worker is sent its next task ahead only where tasks are so short that the round trip counts.
+SHORT_TASK_SECONDS = 0.02
+NO_CALL: Call = (Stage.NONE, 0, 0)
 
 
 class Send(NamedTuple):
     slot: int
-    message: Task | Grant
+    message: Task | CloseRun
 
 
-class Respawn(NamedTuple):
-    """Replace the worker in a slot with one that has run the epoch hooks up to `version`."""
+class Spawn(NamedTuple):
+    """Start a worker that has run the epoch hooks up to `epoch`, in place of any in that slot."""
 
     slot: int
-    version: int
+    epoch: int
 
 
-@dataclass(eq=False, slots=True)
-class Assignment:
-    job: Job
-    reads: list[Job]
-    #: How far into its store the result may lie.
-    within: int
-    part: int | None = None
-    refusal: ShmfeedError | None = None
+class Totals:
+    """What the workers have done since the server started."""
+
+    def __init__(self) -> None:
+        self.batches = self.inputs = self.lost_workers = 0
+        self.seconds = self.disk_seconds = self.decode_seconds = self.user_seconds = 0.0
+
+    def add(self, usage: Usage) -> None:
+        self.seconds += usage.seconds
+        self.disk_seconds += usage.disk_seconds
+        self.decode_seconds += usage.decode_seconds
+        self.user_seconds += usage.user_seconds
 
 
 class Dispatcher:
-    def __init__(self, commons: Commons) -> None:
-        self.commons, self.streams = commons, list[Stream]()
-        #: For the caller to carry out, and clear.
-        self.commands: list[Send | Respawn] = []
-        self.versions = [0] * commons.budget.workers
-        self.busy: dict[int, Assignment] = {}
-        #: The last is used first: it is warm, and the rest stay small.
-        self.idle: list[int] = []
-        self.blocks_made = self.losses = 0
-        self.seconds = [0.0] * 4
-        self._poison: dict[Spot, str] = {}
-        self._placer = Placer(commons, self.streams, self.busy)
-        self._orders: dict[int, int] = {}
+    def __init__(self, budget: Budget, streams: list[Stream], witnesses: Witnesses) -> None:
+        """`streams` is the scheduler's list of those that are open."""
+        route, shared = budget.demand.plan.route, budget.demand.shared
+        self.context = Context(
+            batches=Regions(budget.window, budget.arena - budget.window, keep=shared),
+            inputs=Regions(0, budget.window, keep=shared or route.keeps_inputs, newest_first=route.evicts_newest),
+            input_estimate=Estimate(route.input_bytes, room=budget.window // (16 * route.open_shards)),
+            workers=budget.workers if route.width else budget.most_workers,
+            shared=shared,
+            finish_run=self._close_run,
+        )
+        self._streams, self._witnesses, self._by_epoch = streams, witnesses, budget.demand.plan.workers_have_epochs
+        self.roster, self.totals = Roster(budget), Totals()
+        self.placer = Placer(budget, self.context, self.roster, streams)
+        self._commands: list[Send | Spawn] = [Spawn(worker.slot, 0) for worker in self.roster.workers]
+        self._deaths: dict[Job, Counter[Call]] = {}
+        self._fatal_calls: list[tuple[Call, str]] = []
+        self._refusals: dict[Job, BudgetError] = {}
+        self._inputs_on_disk = 0
+        #: Of the latest `dispatch`: the streams whose next batch lacks room, and the epochs of jobs that lack a worker.
+        self.starved: list[Stream] = []
         self._unserved: list[int] = []
-        self._serials = count(1)
-        self._failed = False
+        self._has_news = False
+
+    def take_commands(self) -> list[Send | Spawn]:
+        commands, self._commands = self._commands, []
+        return commands
+
+    def _close_run(self, run: int) -> None:
+        self._commands += [Send(worker.slot, CloseRun(run)) for worker in self.roster.close_run(run)]
 
     # ---- Events from workers
 
     def ready(self, slot: int) -> None:
-        self.idle.append(slot)
+        self.roster.note_ready(self.roster.workers[slot])
 
-    def need(self, slot: int, size: int) -> None:
-        assignment, budget = self.busy[slot], self.commons.budget
-        job, offset = assignment.job, None
-        if assignment.part is not None:
-            assert job.parts is not None
-            job.parts.overflowed = True
-            low, high = job.parts.ranges[assignment.part]
-            self.commons.row.note_size(-(-size // (high - low)))
-        elif size > (most := budget.largest_batch if isinstance(job.work, Cut) else budget.window):
-            # Two of the user's batches must fit at once, and so must what is made of them.
-            enough = max(size / most, 0 if isinstance(job.work, Cut) else 6 * size / budget.arena)
-            assignment.refusal = BudgetError(
-                f"A batch of {size / 1e6:.3g} MB is larger than the {most / 1e6:.3g} MB that the arena has for one. "
-                f"Give memory={budget.scaled_by(enough)} or more, or make smaller batches."
-            )
+    def need_room(self, slot: int, size: int) -> Grant:
+        job, _, within, part = self.roster.workers[slot].assignments[0]
+        offset = None
+        if job.parts and part is not None:
+            job.parts.note_overflow()
+            self.placer.row_estimate.note_size(job.parts.bytes_a_row(part, size))
         else:
-            job.size, parts = size, job.parts
-            job.store.vacate(job)
-            if job.store.place(job, size, assignment.within):
-                offset, job.parts = job.offset, parts
-        self.commands.append(Send(slot, Grant(offset)))
+            try:
+                self.placer.refuse_if_too_large(job, size)
+                offset = job.regions.enlarge(job, size, within)
+            except BudgetError as error:
+                self._refusals[job] = error
+        return Grant(offset)
 
     def done(self, slot: int, done: Done) -> None:
-        assignment = self._end(slot)
-        self.idle.append(slot)
-        self.commons.wakeful_tasks = 0 if done.slept else self.commons.wakeful_tasks + 1
-        if done.seconds[1]:
-            self.commons.on_disk = DISK_MEMORY
-        elif self.commons.on_disk and isinstance(assignment.job.work, Block):
-            self.commons.on_disk -= 1
-        self.seconds = [total + more for total, more in zip(self.seconds, done.seconds, strict=True)]
+        assignment = self.roster.note_done(self.roster.workers[slot], done.usage)
         job = assignment.job
-        if assignment.refusal:
-            done = Done(failure=Failure.of(assignment.refusal))
-        if assignment.part is not None:
-            self._part_done(job, assignment.part, done)
+        self.totals.add(done.usage)
+        if done.usage.disk_seconds:
+            self._inputs_on_disk = DISK_MEMORY
+        if job in self._refusals:
+            self._finish(job, Done(failure=Failure.of(self._refusals.pop(job))))
+        elif job.parts and assignment.part is not None:
+            job.parts.note_done(assignment.part, done)
+            if done.count:
+                self.placer.row_estimate.note_size(job.parts.bytes_a_row(assignment.part, done.largest_bytes))
+            self._review_parts(job)
         elif done.count or done.failure or done.ended:
             self._finish(job, done)
         else:
-            job.store.vacate(job)
-        job.store.settle(job)
+            job.regions.vacate(job)
+        self._end(assignment)
 
-    def lost(self, slot: int, spot: Spot, how: str, *, hung: bool = False) -> None:
-        """The worker in a slot is dead, and its replacement is on the way."""
-        self.losses += 1
-        if slot in self.idle:
-            self.idle.remove(slot)
-        if slot not in self.busy:
-            return
-        assignment = self._end(slot)
-        job = assignment.job
-        job.deaths.append(spot)
-        if spot[0] != Stage.NONE and (tries := job.deaths.count(spot)) >= (HANG_TRIES if hung else TRIES):
-            self._poison[spot] = f"it lost {tries} workers in a row. The last {how}"
-        if assignment.part is not None and job.parts:
-            job.parts.waiting.append(assignment.part)
-            self._review_parts(job)
-        elif job.deaths.count((Stage.NONE, 0, 0)) >= MAX_LOSSES:
-            error = ServerError(f"{MAX_LOSSES} workers in a row died on {job.work}. The last {how}")
-            self._finish(job, Done(failure=Failure.of(error)))
-        else:
-            job.store.vacate(job)
-        job.store.settle(job)
+    def lost(self, slot: int, call: Call, how: str, *, hung: bool = False, blameless: bool = False) -> None:
+        """The worker in a slot is dead. `call` is what it was doing."""
+        self.totals.lost_workers += 1
+        worker = self.roster.workers[slot]
+        self._commands.append(Spawn(slot, worker.epoch))
+        for place, assignment in enumerate(self.roster.note_lost(worker)):
+            job = assignment.job
+            deaths = self._deaths.setdefault(job, Counter())
+            # A task that was only waiting its turn is not to blame.
+            if place == 0 and not blameless:
+                deaths[call] += 1
+                if call != NO_CALL and deaths[call] >= (HANG_TRIES if hung else TRIES):
+                    self._fatal_calls = [*self._fatal_calls, (call, f"it lost {deaths[call]} workers in a row. The last {how}")]
+            if job.parts and assignment.part is not None:
+                job.parts.note_lost(assignment.part)
+                self._review_parts(job)
+            elif deaths[NO_CALL] >= MAX_LOSSES:
+                error = ServerError(f"{MAX_LOSSES} workers in a row died on {job.work!r:.300}. The last {how}")
+                self._finish(job, Done(failure=Failure.of(error)))
+            else:
+                job.regions.vacate(job)
+            self._end(assignment)
+        self._deaths = {job: deaths for job, deaths in self._deaths.items() if job.wanted}
 
-    def fail(self, error: ShmfeedError, version: int) -> None:
-        """End the streams that have reached that epoch of a source with hooks."""
-        for stream in self.streams:
-            if stream.taken_epoch <= version <= stream.epoch:
-                self._abort(stream, error)
-
-    def _end(self, slot: int) -> Assignment:
-        assignment = self.busy.pop(slot)
-        assignment.job.running -= 1
-        assignment.job.store.setbacks += assignment.part is not None
-        for block in assignment.reads:
-            block.store.unpin(block)
-        return assignment
-
-    def _finish(self, job: Job, done: Done) -> None:
-        commons = self.commons
-        if isinstance(job.work, Order) and done.count:
-            done = self._unless_changed(job.work.epoch, done)
-        if parts := job.parts:
-            done = replace(done, skipped=[skip for part in parts.in_order() for skip in part.skipped] + done.skipped)
-        seconds = done.seconds[0] + sum(part.seconds[0] for part in (parts.in_order() if parts else ()))
-        job.done, job.parts, job.size = done, None, 0
-        job.serial = next(self._serials)
-        job.deaths.clear()
-        if job.offset is not None:
-            job.store.shrink(job, done.used)
-        if done.failure:
-            # Whoever asks next tries afresh.
-            job.store.forget(job)
-            self._poison.clear()
-        if isinstance(job.work, Cut):
-            commons.batches_made += done.count
-            if done.count:
-                commons.batch.note(done.largest, seconds, done.count)
-        elif done.count:
-            self.blocks_made += done.count
-            commons.block.note(done.largest or done.used, seconds, done.count)
-            if isinstance(job.work, Pull):
-                job.work, job.size = replace(job.work, count=done.count + done.ended, exact=True), done.used
-
-    def _unless_changed(self, epoch: int, done: Done) -> Done:
-        if epoch not in self.commons.delivered or self._orders.get(epoch, done.digest) == done.digest:
-            self._orders[epoch] = done.digest
-            return done
-        error = UserCodeError(
-            f"order was called again for epoch {epoch}, to go back to it, and listed other rows. Make it depend only "
-            "on its arguments, or on random, np.random or torch's generator, which are seeded."
-        )
-        return Done(failure=Failure.of(error))
-
-    def _part_done(self, job: Job, index: int, done: Done) -> None:
-        assert job.parts is not None
-        job.parts.results[index] = done
-        if done.count:
-            low, high = job.parts.ranges[index]
-            self.commons.row.note_size(-(-done.largest // (high - low)))
-        self._review_parts(job)
+    def _end(self, assignment: Assignment) -> None:
+        for job in assignment.inputs:
+            job.regions.end_reading(job)
+        assignment.job.regions.end_making(assignment.job)
 
     def _review_parts(self, job: Job) -> None:
-        if job.running or not (parts := job.parts):
+        """Called as a part ends, which still counts among the makers."""
+        if job.makers > 1 or not (parts := job.parts):
             return
         if parts.overflowed:
-            job.store.vacate(job)
-        elif not parts.waiting and (failure := next((part.failure for part in parts.in_order() if part.failure), None)):
+            job.regions.vacate(job)
+        elif not parts.unstarted and (failure := next((done.failure for done in parts.results() if done.failure), None)):
             self._finish(job, Done(failure=failure))
+
+    def _finish(self, job: Job, done: Done) -> None:
+        epoch, seconds = job.work.epoch, done.usage.seconds
+        if done.witness is not None and not self._witnesses.agrees("order", epoch, done.witness):
+            error = UserCodeError(
+                f"order was called again for epoch {epoch}, to go back to it, and listed other rows. Make it depend "
+                "only on its arguments, or on random, np.random or torch's generator, which are seeded."
+            )
+            done = Done(failure=Failure.of(error))
+        if job.parts:
+            parts = job.parts.results()
+            done = replace(done, skipped=[report for part in parts for report in part.skipped] + done.skipped)
+            seconds += sum(part.usage.seconds for part in parts)
+        job.regions.finish(job, done)
+        self._deaths.pop(job, None)
+        if done.failure:
+            self._fatal_calls = []
+        if job.regions is self.context.batches:
+            if done.count:
+                self.totals.batches += done.count
+                self.placer.batch_estimate.note(done.largest_bytes, seconds, done.count)
+                self._witnesses.note_made(epoch)
+            return
+        if done.count:
+            self.totals.inputs += done.count
+            self.context.input_estimate.note(done.largest_bytes, seconds, done.count)
+            self._inputs_on_disk = max(self._inputs_on_disk - 1, 0)
+        if done.ended:
+            self.roster.close_home(job.work.home)
 
     # ---- Starting jobs
 
-    def dispatch(self) -> bool:
-        """Start all that can be started, a job for each stream in turn. True if a stream was ended by an error."""
-        self._failed = False
-        waiting = sorted(self.streams, key=lambda stream: not stream.favoured)
+    def dispatch(self, streams: list[Stream], favoured: list[Stream], limits: Limits) -> bool:
+        """Start all that can be: first for the favoured, then a job for each stream in turn.
+
+        True if something failed meanwhile, so that there is more to deliver.
+        """
+        roster, self._has_news = self.roster, False
+        self.starved.clear()
         self._unserved.clear()
-        while self.idle and waiting:
-            stream = waiting.pop(0)
-            if self._start_one(stream):
-                waiting.insert(0 if stream.favoured else len(waiting), stream)
-                self.streams.append(self.streams.pop(self.streams.index(stream)))
+        estimate = self.placer.batch_estimate
+        is_short = estimate.seconds * estimate.group < SHORT_TASK_SECONDS and not (roster.vacancies or limits.crowded)
+        for group in (*([stream] for stream in favoured), streams):
+            turns = deque([self._start_jobs(stream, limits, is_short) for stream in group])
+            while turns and (roster.idle or roster.vacancies or (is_short and roster.finishing)):
+                if next(turns[0], False):
+                    turns.rotate(-1)
+                else:
+                    turns.popleft()
         if self._unserved:
-            self._convert_workers()
-        return self._failed
+            self._commands += [Spawn(worker.slot, worker.epoch) for worker in roster.provide_for(self._unserved)]
+        return self._has_news
 
-    def _convert_workers(self) -> None:
-        """Idle workers of one epoch are replaced by workers of the epoch that jobs are waiting for."""
-        starting = [
-            version for slot, version in enumerate(self.versions) if slot not in self.busy and slot not in self.idle
-        ]
-        for version in self._unserved:
-            if version in starting:
-                starting.remove(version)
-            elif slots := [slot for slot in self.idle if self.versions[slot] != version]:
-                self.idle.remove(slots[0])
-                self.versions[slots[0]] = version
-                self.commands.append(Respawn(slots[0], version))
-
-    def _candidates(self, stream: Stream) -> Iterator[tuple[Job, Entry | None, bool]]:
-        """A stream's jobs in order, each with its entry if it is a batch, and whether the client needs it next."""
-        for entry in stream.startable():
-            assert entry.job is not None
-            first = entry is stream.queue[0]
-            if missing := [block for block in entry.needs if block.done is None]:
-                yield from ((block, None, first) for block in missing if not block.running)
+    def _candidates(self, stream: Stream, limits: Limits) -> Iterator[tuple[Job, Steps | None, bool]]:
+        """A stream's jobs in order, each with its steps if it makes batches, and whether the client needs it next."""
+        for steps in stream.startable():
+            assert steps.job is not None
+            urgent = steps is stream.queue[0]
+            if steps.inputs and (missing := [job for job in steps.inputs if job.done is None]):
+                yield from ((job, None, urgent) for job in missing)
             else:
-                yield entry.job, entry, first
-        if stream.timeline:
-            if not stream.queue:
-                yield from ((block, None, True) for block in stream.timeline.blocking() if block.startable)
-            yield from ((block, None, False) for block in stream.upcoming() if block.startable)
+                yield steps.job, steps, urgent
+        if self.roster.idle or self.roster.vacancies:
+            if not stream.queue and (limits.reads_ahead or stream.is_waiting):
+                yield from ((job, None, True) for job in stream.planner.awaited())
+            if limits.reads_ahead and not stream.stopped:
+                yield from ((job, None, False) for job in stream.planner.upcoming())
 
-    def _start_one(self, stream: Stream) -> bool:
-        hooked, full = self.commons.plan.info.hooked, set[object]()
-        unserved: dict[Job, int] = {}
-        for job, entry, urgent in self._candidates(stream):
-            slot = self._worker_for(job)
-            # Nothing may take the room that an earlier job of the same stream is waiting for.
-            if job.store in full or (slot is None and not hooked):
+    def _start_jobs(self, stream: Stream, limits: Limits, is_short: bool) -> Iterator[bool]:
+        """Yields after each job that it starts."""
+        # Nothing may take the room that an earlier job of the same stream is waiting for.
+        full: set[Regions] = set()
+        seen: set[Job] = set()
+        for job, steps, urgent in self._candidates(stream, limits):
+            if job in seen or not job.is_startable:
                 continue
-            if entry and (failed := [block.done for block in entry.needs if block.done and not block.done.count]):
-                if not job.running:
-                    self._finish(job, Done(failure=failed[0].failure))
-                    self._failed = True
-                return False
+            seen.add(job)
+            if steps and steps.inputs and self._fails_with_an_input(job, steps):
+                return
+            within = None
             try:
-                within = self._placer.batch(stream, entry, urgent) if entry else self._placer.block(stream, job, urgent)
+                if job.regions not in full:
+                    within = self._place(stream, job, steps, limits, urgent)
             except BudgetError as error:
-                self._abort(stream, error)
-                return False
+                self.abort([stream], error)
+                return
             if within is None:
-                full.add(job.store)
-            elif slot is None:
-                # It has its region first, so that no worker is replaced for a job that then cannot start.
-                unserved[job] = len(job.parts.waiting) or 1 if job.parts else 1
-            else:
-                self._assign(slot, stream, job, entry, within)
-                return True
-        self._unserved += [self._version(job) for job, workers in unserved.items() for _ in range(workers)]
-        return False
-
-    def _version(self, job: Job) -> int:
-        return job.work.epoch if self.commons.plan.info.hooked and not isinstance(job.work, Block) else 0
-
-    def _worker_for(self, job: Job) -> int | None:
-        if self.commons.plan.info.hooked:
-            version = self._version(job)
-            return next((slot for slot in reversed(self.idle) if self.versions[slot] == version), None)
-        if isinstance(job.work, Pull | Order):
-            # A generator lives in one worker, and any state that `order` keeps should too.
-            slot = job.work.lane % len(self.versions) if isinstance(job.work, Pull) else 0
-            return slot if slot in self.idle else None
-        if self.commons.plan.route == "generator":
-            return max(self.idle)
-        return self.idle[-1]
-
-    def _abort(self, stream: Stream, error: ShmfeedError) -> None:
-        first = stream.queue[0] if stream.queue else stream
-        stream.stop()
-        stream.queue.append(Entry(first.epoch, first.step, failure=Failure.of(error)))
-        self._failed = True
-
-    def _assign(self, slot: int, stream: Stream, job: Job, entry: Entry | None, within: int) -> None:
-        assert job.offset is not None
-        needs, parts = entry.needs if entry else [], job.parts
-        task = Task(
-            job.work,
-            job.offset,
-            job.extent,
-            entry.phases if entry else [],
-            {},
-            {},
-            {},
-            poison=[*self._poison.items()],
-        )
-        for block in needs:
-            assert block.done is not None and block.offset is not None
-            block.pins += 1
-            if not isinstance(block.work, Block):
-                task.held[block.tag] = Held(block.offset, block.extent, block.done.layout, block.serial)
+                full.add(job.regions)
+                if urgent:
+                    self.starved.append(stream)
+                elif job.work.replays and not job.known_size and (worker := self._worker_for(job, may_queue=False)):
+                    # With no region at all, a generator can still make its next item, and keep it until there is one.
+                    self._assign(worker, stream, job, steps, 0, is_short=False)
+                    yield True
                 continue
-            task.offsets[block.tag] = block.offset
-            if block.done.bad:
-                task.bad[block.tag] = block.done.bad
-        part = parts.waiting.pop() if parts and parts.waiting else None
-        if parts and part is not None:
-            task = replace(task, offset=job.offset + part * parts.slice, size=parts.slice, part=parts.ranges[part])
+            # It has its region first, so that no worker is started for a job that then cannot be.
+            may_queue = is_short and steps is not None and not job.parts
+            while job.is_startable and (worker := self._worker_for(job, may_queue=may_queue)):
+                self._assign(worker, stream, job, steps, within, is_short=may_queue)
+                yield True
+
+    def _place(self, stream: Stream, job: Job, steps: Steps | None, limits: Limits, urgent: bool) -> int | None:
+        if steps and steps.work:
+            return self.placer.place_batches(stream, job, steps.work, limits, urgent=urgent)
+        return self.placer.place_input(stream, job, urgent=urgent)
+
+    def _worker_for(self, job: Job, *, may_queue: bool) -> Worker | None:
+        worker = self.roster.choose(job.work, may_queue=may_queue)
+        if worker is None and not self.roster.has_home(job.work):
+            workers = max(job.parts.unstarted, 1) if job.parts else 1
+            self._unserved += [job.work.epoch if self._by_epoch else 0] * workers
+        return worker
+
+    def _fails_with_an_input(self, job: Job, steps: Steps) -> bool:
+        failed = [other.done for other in steps.inputs if other.done and not other.done.count]
+        if failed and not job.makers:
+            self._finish(job, Done(failure=failed[0].failure))
+            self._has_news = True
+        return bool(failed)
+
+    def abort(self, streams: list[Stream], error: ShmfeedError) -> None:
+        for stream in streams:
+            stream.abort(error)
+        self._has_news = True
+
+    def _assign(self, worker: Worker, stream: Stream, job: Job, steps: Steps | None, within: int, *, is_short: bool) -> None:
+        offset, size, part = job.offset or 0, job.size, None
+        work: AnyWork = steps.work if steps and steps.work else job.work
+        if (parts := job.parts) and parts.unstarted:
+            part, work = parts.start_next()
+            offset, size = offset + part * parts.slice_bytes, parts.slice_bytes
         elif parts:
-            task = replace(task, parts=parts.held(job.offset))
-        elif isinstance(job.work, Pull):
-            task = replace(task, runs=[s.timeline.run for s in self.streams if isinstance(s.timeline, Generating)])
-        elif isinstance(job.work, Block) and self.commons.on_disk:
-            task = replace(task, hints=stream.hints())
-        job.running += 1
-        self.idle.remove(slot)
-        self.busy[slot] = Assignment(job, needs, within, part)
-        self.commands.append(Send(slot, task))
+            work = parts.joining(offset)
+        elif self._inputs_on_disk and not steps:
+            needed = (other for queued in stream.queue for other in queued.inputs if other.done is None)
+            work = stream.planner.with_hints(job, chain(needed, stream.planner.upcoming()))
+        inputs = steps.inputs if steps else ()
+        stored = self.context.inputs.lend_to_task(inputs) if inputs else {}
+        job.regions.begin_making(job)
+        self.roster.assign(worker, Assignment(job, inputs, within, part), is_short=is_short)
+        self._commands.append(Send(worker.slot, Task(work, offset, size, stored, self._fatal_calls)))

@@ -1,6 +1,5 @@
 """A named server's place in the runtime folder: the lock that holds its name, and the socket that clients dial."""
 
-import ctypes
 import fcntl
 import os
 import socket
@@ -9,13 +8,13 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from shmfeed.errors import ServerError, UsageError
+from shmfeed.linux import sockets
 from shmfeed.runtime import Folder
 from shmfeed.server.link import Poller
 
 BACKLOG = 256
 # A cleaner gets this long to finish, or it would fail on the files that are made anew.
 PAUSE_SECONDS = 0.5
-IN_ATTRIB, IN_MOVE_SELF = 0x4, 0x800
 
 
 class Door:
@@ -25,7 +24,7 @@ class Door:
         self._folder, self._name, self._poller = folder, name, poller
         #: When the files are next to be looked at, or None while the kernel watches them.
         self.due: float | None = None
-        self._watcher = ctypes.CDLL(None).inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._watcher = sockets.file_watcher()
         if self._watcher >= 0:
             poller.add(self._watcher, self._disturbed)
         #: The lock and the socket, by their names in the folder.
@@ -60,9 +59,7 @@ class Door:
             self.due = None
 
     def _watch(self, name: str) -> bool:
-        # Removing a file changes an attribute of it: its count of links.
-        events = IN_MOVE_SELF if name == "." else IN_MOVE_SELF | IN_ATTRIB
-        return bool(ctypes.CDLL(None).inotify_add_watch(self._watcher, os.fsencode(self._folder / name), events) >= 0)
+        return sockets.watch(self._watcher, self._folder / name, is_folder=name == ".")
 
     def _disturbed(self, _: int) -> None:
         os.read(self._watcher, 65536)

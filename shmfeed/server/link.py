@@ -66,7 +66,7 @@ class Link:
         except OSError:
             self._unsent = b""  # The read side reports the peer's end.
         if waiting != bool(self._unsent):
-            self._poller.epoll.modify(self._socket, select.EPOLLIN | select.EPOLLOUT * bool(self._unsent))
+            self._poller.epoll.modify(self._socket, select.EPOLLIN | (select.EPOLLOUT if self._unsent else 0))
 
     def _handle(self, events: int) -> None:
         if events & select.EPOLLOUT:
@@ -86,6 +86,14 @@ class Link:
         for message in messages:
             if self.open:
                 self._on_message(message)
+
+    def wait_for_end(self, seconds: float) -> None:
+        """Say that nothing more will come, and wait until the peer has gone."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+            self._socket.settimeout(seconds)
+            while self._socket.recv(65536):
+                pass
 
     def close(self) -> None:
         if self.open:

@@ -12,12 +12,12 @@ from typing import Any
 import msgspec
 
 from shmfeed import protocol, runtime
-from shmfeed.arena import memory as arena
 from shmfeed.errors import ServerError, ShmfeedError
-from shmfeed.pipeline.work import Plan
+from shmfeed.linux import memory, sockets
+from shmfeed.plan.budget import Demand
+from shmfeed.plan.summary import Plan
+from shmfeed.processes.control import Settings
 from shmfeed.protocol import Failure, Notice, Raw, Stats, Welcome, encode
-from shmfeed.server import budget
-from shmfeed.server.control import Settings
 from shmfeed.server.crew import Crew
 from shmfeed.server.dispatcher import Send
 from shmfeed.server.door import Door
@@ -50,7 +50,6 @@ class Server:
         self.settings, self.began = settings, time.monotonic()
         self.now = self._checked = self.began
         self.poller, self.peers = Poller(), list[Peer]()
-        self.by_client: dict[Client, Peer] = {}
         self.scheduler: Scheduler | None = None
         self.owner = None if settings.owner is None else socket.socket(fileno=settings.owner)
         self.stopping = self.serving = False
@@ -85,7 +84,7 @@ class Server:
         self.poller.add(signals, lambda _: self._signalled(os.read(signals, 4096)))
         if self.owner:
             self.poller.add(self.owner.fileno(), lambda _: setattr(self, "stopping", True))
-        self.crew = Crew(self.poller, self.settings, budget.usable_cores(), self._planned)
+        self.crew = Crew(self.poller, self.settings, self._planned)
         cleanup.callback(self._empty_arena)
         cleanup.callback(self.crew.dismiss)
         cleanup.callback(self._remove_addresses)
@@ -95,10 +94,10 @@ class Server:
 
     def _empty_arena(self) -> None:
         """A client that keeps one batch keeps the arena in existence, so all that no client holds is given back."""
-        if self.scheduler and self.scheduler.commons.shared:
+        if self.scheduler and self.scheduler.shared:
             for peer in list(self.peers):
                 peer.link.drain()
-            arena.free_all_but(arena.attach(self.arena), self.scheduler.held_regions())
+            memory.free_all_but(memory.attach(self.arena), self.scheduler.held_regions())
 
     def _remove_addresses(self) -> None:
         for peer in self.peers:
@@ -108,12 +107,12 @@ class Server:
         self.stopping |= any(number != signal.SIGCHLD for number in numbers)
         self.crew.reap()
 
-    def _planned(self, plan: Plan) -> None:
-        settings, shared = self.settings, self.settings.name is not None
-        self.budget = budget.divide(plan, settings.memory, settings.workers, shared=shared, limit=budget.memory_limit())
-        self.arena = arena.create("arena", self.budget.arena)
-        self.scheduler = Scheduler(plan, self.budget, shared=shared, timeout=settings.timeout)
-        self.crew.hire(self.scheduler.dispatcher, self.arena)
+    def _planned(self, plan: Plan) -> tuple[Scheduler, int]:
+        settings = self.settings
+        budget = Demand.here(plan, settings.workers, shared=settings.name is not None).budget(settings.memory)
+        self.arena = memory.create("arena", budget.arena)
+        self.scheduler = Scheduler(budget, timeout=settings.timeout, now=self.began)
+        return self.scheduler, self.arena
 
     def _open_doors(self) -> None:
         self.serving = True
@@ -127,34 +126,46 @@ class Server:
                 systemd.sendto(b"READY=1", address.replace("@", "\0", address.startswith("@")))
 
     def _turn(self) -> None:
-        scheduler = self.scheduler
         # With nothing under way there is no timer, so an idle server uses no CPU.
-        timed = (scheduler and scheduler.dispatcher.busy) or self.crew.busy or any(not p.notices for p in self.peers)
-        self.poller.poll(TICK_SECONDS if timed or (self.door and self.door.due) else None)
+        is_busy = (self.scheduler and self.scheduler.dispatcher.roster.tasks) or self.crew.busy
+        timed = is_busy or (self.door and self.door.due) or any(not peer.notices for peer in self.peers)
+        self.poller.poll(TICK_SECONDS if timed else None)
         self.now = now = time.monotonic()
         if now > self._checked + TICK_SECONDS / 2:
-            self._checked = now
-            self.crew.check(now)
-            if self.door and self.door.due and now > self.door.due and self.serving:
-                self._look_at(self.door)
-            for peer in [p for p in self.peers if not p.notices and now > p.since + HANDSHAKE_SECONDS]:
-                self._drop(peer) if peer is not self.peers[0] or not self.settings.owned else None
-        if scheduler is None:
-            return
-        dispatcher = scheduler.dispatcher
-        if not self.serving and len(dispatcher.idle) == self.budget.workers:
-            self._open_doors()
-        while True:
-            scheduler.advance(now)
-            commands, notices = dispatcher.commands, scheduler.notices
-            dispatcher.commands, scheduler.notices = [], []
-            for command in commands:
-                if isinstance(command, Send):
-                    self.crew.send(*command, now)
-                else:
-                    self.crew.respawn(*command)
-            if all([self._notify(self.by_client[c], notice) for c, notice in notices if c in self.by_client]):  # noqa: C419
-                break
+            self._check(now)
+        if scheduler := self.scheduler:
+            if not self.serving and len(scheduler.dispatcher.roster.idle) == scheduler.budget.workers:
+                self._open_doors()
+            while not self._advance(scheduler, now):
+                pass
+            if pause := scheduler.spare_seconds():
+                # Events gather meanwhile, and many cost less together than each alone.
+                time.sleep(pause)
+
+    def _check(self, now: float) -> None:
+        self._checked = now
+        self.crew.check(now)
+        if self.door and self.door.due and now > self.door.due and self.serving:
+            self._look_at(self.door)
+        for peer in [peer for peer in self.peers if not peer.notices and now > peer.since + HANDSHAKE_SECONDS]:
+            if peer is not self.peers[0] or not self.settings.owned:
+                self._drop(peer)
+
+    def _advance(self, scheduler: Scheduler, now: float) -> bool:
+        """False if a client had to be dropped, which may let others go on."""
+        scheduler.advance(now)
+        for command in scheduler.dispatcher.take_commands():
+            if type(command) is Send:
+                self.crew.send(*command, now)
+            else:
+                self.crew.spawn(*command)
+        if scheduler.plan.workers_have_epochs:
+            # The hooks then run while the workers finish the epoch before.
+            for stream in scheduler.streams:
+                if stream.queue and not stream.stopped:
+                    self.crew.template(stream.queue[-1].epoch)
+        told = [self._notify(peer, peer.client.take_notices()) for peer in self.peers[:] if peer.client and peer.client.notices]
+        return all(told)
 
     def _look_at(self, door: Door) -> None:
         """If its name is lost, the clients that the server has may finish. Then it ends."""
@@ -166,7 +177,7 @@ class Server:
 
     def _admit(self, sock: socket.socket) -> None:
         assert self.scheduler is not None
-        pid, uid = runtime.peer_of(sock)
+        pid, uid = sockets.peer_of(sock)
         if uid != os.geteuid() or len(self.peers) >= MAX_CLIENTS:
             why = "belongs to another user" if uid != os.geteuid() else f"has its limit of {MAX_CLIENTS} clients"
             failure = Failure.of(ServerError(f"The server {why}. Start another."))
@@ -183,7 +194,7 @@ class Server:
             protocol.MAX_REQUEST,
         )
         self.peers.append(peer)
-        info, shared = Raw(encode(self.scheduler.commons.plan.info)), self.scheduler.commons.shared
+        info, shared = Raw(encode(self.scheduler.plan.info)), self.scheduler.shared
         peer.link.send(
             Welcome(protocol.VERSION, info=info, pid=os.getpid(), address=peer.address, shared=shared),
             (self.arena,),
@@ -192,9 +203,11 @@ class Server:
     def _hear(self, peer: Peer, request: protocol.Request) -> None:
         assert self.scheduler is not None
         client = peer.client
-        if not (isinstance(request, protocol.Took) and client and client.sent.get(request.stream)):
-            peer.requests = peer.requests * (peer.second == int(self.now)) + 1
-            peer.second = int(self.now)
+        if type(request) is protocol.Took and client and self.scheduler.took(client, request, self.now):
+            return
+        if peer.second != int(self.now):
+            peer.second, peer.requests = int(self.now), 0
+        peer.requests += 1
         if peer.requests > MAX_REQUESTS or isinstance(request, protocol.Listening) == bool(peer.notices):
             self._drop(peer)
         elif isinstance(request, protocol.Listening):
@@ -204,12 +217,11 @@ class Server:
             with suppress(ServerError):
                 self.folder.renew()
             peer.notices.connect(f"ipc://{self.folder / peer.address}")
-            self._notify(peer, protocol.Answer(0, 0))
+            self._notify(peer, [protocol.Answer(0, 0)])
             if not request.observer:
                 peer.client = self.scheduler.join(peer.pid)
-                self.by_client[peer.client] = peer
         elif isinstance(request, protocol.AskStats):
-            self._notify(peer, protocol.Answer(request.stream, self._stats(self.scheduler)))
+            self._notify(peer, [protocol.Answer(request.stream, self._stats(self.scheduler))])
         elif isinstance(request, protocol.Stop):
             self.stopping = True
         elif client:
@@ -218,9 +230,9 @@ class Server:
             except protocol.Misuse:
                 self._drop(peer)
 
-    def _notify(self, peer: Peer, notice: Notice) -> bool:
+    def _notify(self, peer: Peer, notices: list[Notice]) -> bool:
         try:
-            peer.notices.send(encode(notice), 1)  # zmq.NOBLOCK, whose enum is slow.
+            peer.notices.send(encode(notices), 1)  # zmq.NOBLOCK, whose enum is slow.
         except self.zmq.Again:
             self._drop(peer)
             return False
@@ -235,32 +247,13 @@ class Server:
         if peer.notices:
             peer.notices.close()
         if peer.client:
-            del self.by_client[peer.client]
             self.scheduler.leave(peer.client)
 
     def _stats(self, scheduler: Scheduler) -> Stats:
-        dispatcher, now = scheduler.dispatcher, time.monotonic()
-        spaces = scheduler.commons.batches.space, scheduler.commons.blocks.space
-        busy, disk, decode, user = dispatcher.seconds
-        return Stats(
+        return scheduler.stats(
+            time.monotonic(),
             pid=os.getpid(),
+            origin_pid=self.crew.origin.pid if self.crew.origin else 0,
             template_pids=[process.pid for process in self.crew.templates.values() if process.pid],
             worker_pids=[process.pid for process in self.crew.workers.values() if process.pid],
-            uptime_seconds=now - self.began,
-            batches_made=scheduler.commons.batches_made,
-            batches_served=scheduler.served,
-            bytes_served=scheduler.bytes_served,
-            blocks_decoded=dispatcher.blocks_made,
-            skipped=scheduler.skipped,
-            workers_replaced=dispatcher.losses,
-            budget_bytes=self.budget.memory,
-            arena_bytes=self.budget.arena,
-            arena_touched_bytes=sum(space.touched for space in spaces),
-            arena_used_bytes=sum(space.used for space in spaces),
-            batches_ready=scheduler.batches_ready(),
-            disk_seconds=disk,
-            decode_seconds=decode,
-            user_seconds=user,
-            transport_seconds=max(busy - disk - decode - user, 0.0),
-            clients=scheduler.client_stats(now),
         )

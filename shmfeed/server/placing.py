@@ -1,126 +1,120 @@
 """Gives jobs their regions. No I/O.
 
 Space is granted in the order of each stream, and two things make sure that a stream's next batch can always be
-made. The last third of the room for batches is never leased, and is given only to a batch that is needed next.
-And any result can be made again, so that batch may take the regions of results that are needed later.
+made. The last third of the room for batches is the reserve: it is never leased, and is given only to a batch that is
+needed next. And any result can be made again, so that batch may take the regions of results that are needed later.
 """
 
-from collections.abc import Sized
-
-from shmfeed.arena.space import aligned
 from shmfeed.errors import BudgetError
-from shmfeed.pipeline.work import Cut, Pull
-from shmfeed.server.budget import least_window
-from shmfeed.server.parts import Parts
-from shmfeed.server.store import Job
-from shmfeed.server.stream import Commons, Entry, Stream
+from shmfeed.plan.estimates import Estimate
+from shmfeed.plan.parts import Parts
+from shmfeed.plan.planner import Context
+from shmfeed.plan.regions import Job
+from shmfeed.plan.tasks import MakeBatches
+from shmfeed.plan.budget import Budget
+from shmfeed.server.roster import Roster
+from shmfeed.server.stream import Limits, Stream
 
 # A part should take long enough to be worth a task of its own.
 PART_SECONDS = 0.002
+# Streams that take each other's inputs this many times over in one epoch will not get through it.
+MAX_WINDOWS_EVICTED = 4
 
 
 class Placer:
-    def __init__(self, commons: Commons, streams: list[Stream], busy: Sized) -> None:
-        """`streams` and `busy`, the tasks under way, are the dispatcher's own, and change with it."""
-        self.commons, self._streams, self._busy = commons, streams, busy
-        #: The stream that last evicted blocks. Two at once would only evict each other's.
-        self._thief: Stream | None = None
+    def __init__(self, budget: Budget, context: Context, roster: Roster, streams: list[Stream]) -> None:
+        self._budget, self._context, self._roster, self._streams = budget, context, roster, streams
+        plan = budget.demand.plan
+        room = budget.largest_batch // (2 * budget.workers + 2)
+        self.batch_estimate, self.row_estimate = Estimate(plan.batch_bytes, plan.batch_seconds, room), Estimate(plan.row_bytes)
+        self._is_first_batch = True
+        #: The stream that last evicted inputs. Two at once would only evict each other's.
+        self._evictor: Stream | None = None
 
-    def batch(self, stream: Stream, entry: Entry, urgent: bool) -> int | None:
-        """Give the job a region. Returns how far into the store it may lie, or None if there is no room."""
-        job = entry.job
-        assert job is not None
-        commons, store, largest = self.commons, job.store, self.commons.budget.largest_batch
-        reserve = stream.may_fill_reserve or (urgent and (stream.waiting or not commons.shared))
-        within = store.space.size if reserve else 2 * largest
-        if not job.parts:
-            job.work = entry.cut
+    def is_in_reserve(self, job: Job) -> bool:
+        return job.offset is not None and job.offset + job.size > self._budget.arena - self._budget.largest_batch
+
+    def place_batches(self, stream: Stream, job: Job, work: MakeBatches, limits: Limits, *, urgent: bool) -> int | None:
+        """Give the job a region. Returns how far into its stretch of the arena it may lie, or None if there is none."""
+        largest, regions = self._budget.largest_batch, job.regions
+        may_use_reserve = limits.fills_reserve or (urgent and (stream.is_waiting or not self._context.shared))
+        within = (3 if may_use_reserve else 2) * largest
         if job.offset is not None:
             return within
-        parts = self._divide(stream, entry.cut)
-        size = min(max(job.size, commons.batch.size * entry.cut.count, parts.size if parts else 0), largest)
-        victims = self._later_results() if urgent and stream.waiting and not self._is_running(stream) else []
-        while not store.place(job, size, within):
+        parts = self._divide(work) if limits.crowded or self._is_first_batch else None
+        size = min(max(job.known_size, self.batch_estimate.size * work.span.count, parts.size if parts else 0), largest)
+        victims = None
+        while not regions.place(job, size, within, parts):
+            victims = self._later_results(stream) if victims is None and urgent else victims
             if not victims:
-                stream.starved |= urgent
                 return None
-            store.vacate(victims.pop())
-        job.parts = parts
+            regions.vacate(victims.pop())
+        self._is_first_batch = False
         return within
 
-    def _divide(self, stream: Stream, cut: Cut) -> Parts | None:
-        """Where there is too little room for each worker to make a batch, and for the first batch of all."""
-        commons = self.commons
-        if not commons.plan.divisible or cut.count > 1 or not (stream.crowded or not commons.batches_made):
+    def _divide(self, work: MakeBatches) -> Parts | None:
+        if not self._budget.demand.plan.divisible or work.span.count > 1:
             return None
-        count = min(cut.size, commons.budget.workers, int(commons.batch.seconds / PART_SECONDS))
-        parts = Parts(cut.size, count, commons.row.size) if count > 1 else None
-        return parts if parts and parts.size <= commons.budget.largest_batch else None
+        workers = len(self._roster.workers) + self._roster.vacancies
+        count = min(work.span.size, workers, int(self.batch_estimate.seconds / PART_SECONDS))
+        parts = Parts(work, count, self.row_estimate.size) if count > 1 else None
+        return parts if parts and parts.size <= self._budget.largest_batch else None
 
-    def _later_results(self) -> list[Job]:
-        """The results that hold a region, and that no client is waiting for."""
-        awaited = {stream.queue[0].job for stream in self._streams if stream.waiting and stream.queue}
-        jobs = {entry.job: None for stream in self._streams for entry in stream.queue if entry.job}
-        return [job for job in jobs if job.offset is not None and not (job.running or job.pins or job in awaited)]
+    def _later_results(self, stream: Stream) -> list[Job]:
+        """The results that no client is waiting for, once nothing else can make room for this stream's."""
+        if not stream.is_waiting or any(steps.job.makers for steps in stream.queue if steps.job):
+            return []
+        awaited = {other.queue[0].job for other in self._streams if other.is_waiting and other.queue}
+        jobs = {steps.job: None for other in self._streams for steps in other.queue if steps.job}
+        return [job for job in jobs if job.is_evictable and job not in awaited]
 
-    def _is_running(self, stream: Stream) -> bool:
-        return any(entry.job.running for entry in stream.queue if entry.job)
-
-    def block(self, stream: Stream, job: Job, urgent: bool) -> int | None:
-        """The same for a block. Raises BudgetError where there will never be room."""
-        commons, store = self.commons, job.store
-        size = commons.block.size * (job.work.count if isinstance(job.work, Pull) else 1)
-        size = min(job.size or size, store.space.size)
+    def place_input(self, stream: Stream, job: Job, *, urgent: bool) -> int | None:
+        """The same for an input. Raises BudgetError where there will never be room."""
+        window = self._budget.window
+        size = min(job.known_size or self._context.input_estimate.size * job.work.results, window)
         # What a generator has yielded is costly to make again, so it is never read far enough ahead to be evicted.
-        within = store.space.size // (2 if isinstance(job.work, Pull) and not urgent else 1)
-        if (
-            job.offset is not None
-            or store.place(job, size, within)
-            or (urgent and self._take_blocks(stream, job, size))
-        ):
+        within = window // 2 if job.work.replays and not urgent else window
+        if job.offset is not None or job.regions.place(job, size, within):
             return within
-        return None
+        return within if urgent and self._evict_for(stream, job, size) else None
 
-    def _take_blocks(self, stream: Stream, job: Job, size: int) -> bool:
-        """Evict blocks that are needed later, or by others, for a client that is waiting."""
-        commons, store, head = self.commons, job.store, stream.queue[0] if stream.queue else None
-        stream.starved = True
-        thief = self._thief
-        if not stream.waiting or (thief and thief is not stream and thief.waiting and thief in self._streams):
+    def _evict_for(self, stream: Stream, job: Job, size: int) -> bool:
+        """Evict inputs that are needed later, or by others, for a client that is waiting."""
+        regions, evictor = job.regions, self._evictor
+        if not stream.is_waiting or (job.work.replays and self._roster.tasks):
             return False
-        self._thief = stream
-        needed = set(head.needs if head else [])
-        if stream.timeline and not head:
-            needed = {
-                *stream.timeline.blocking(),
-                *(block for jobs in stream.timeline.jobs.values() for block in jobs),
-            }
-        victims = [
-            other
-            for other in store.jobs.values()
-            if other.offset is not None and not (other.pins or other.running) and other not in needed
-        ]
+        if evictor is not None and evictor is not stream and evictor.is_waiting and evictor in self._streams:
+            return False
+        self._evictor = stream
+        needed = set(stream.queue[0].inputs if stream.queue else stream.planner.in_play())
+        victims = [other for other in regions.jobs.values() if other.is_evictable and other not in needed]
+        width = stream.planner.route.width
         while victims:
-            store.vacate(victims.pop())
-            stream.thefts += len(self._streams) > 1
-            if stream.thefts > 4 * commons.plan.window > 0:
-                break
-            if store.place(job, size, store.space.size):
+            regions.vacate(victims.pop())
+            if len(self._streams) > 1 and 0 < width * MAX_WINDOWS_EVICTED < stream.note_eviction():
+                windows = len(self._streams) * max(self._budget.window, 2 * sum(other.size for other in needed))
+                raise self._full("Jobs at different points of an epoch each need a shuffle window", windows, size)
+            if regions.place(job, size, self._budget.window):
                 return True
-        if victims or not self._busy:
-            windows = len(self._streams) if victims else 1
-            wanted = max(
-                least_window(commons.plan),
-                2 * (sum(block.extent for block in needed) + aligned(size)) * (not victims),
-            )
-            budget = commons.budget
-            memory = budget.scaled_by(max(windows * wanted / budget.window, 1.25))
-            cause = (
-                "Jobs at different points of an epoch each need a shuffle window"
-                if victims
-                else "One batch needs several of the source's own batches or chunks at once"
-            )
+        if self._roster.tasks:
+            return False
+        at_once = 2 * sum(other.size or size for other in {*needed, job})
+        raise self._full("One batch needs several of the source's own batches or chunks at once", at_once, size)
+
+    def _full(self, cause: str, window: int, size: int) -> BudgetError:
+        memory = self._budget.enough_for(window=window, input_bytes=max(size, self._context.input_estimate.largest))
+        return BudgetError(
+            f"{cause}, and the arena's {self._budget.window / 1e6:.3g} MB for that is full. "
+            f"Give memory={memory} or more."
+        )
+
+    def refuse_if_too_large(self, job: Job, size: int) -> None:
+        is_input = job.regions is self._context.inputs
+        most = self._budget.window if is_input else self._budget.largest_batch
+        if size > most:
+            # Batches that vary seldom show their largest first.
+            sizes = {"input_bytes" if is_input else "batch_bytes": size * 5 // 4}
             raise BudgetError(
-                f"{cause}, and the arena's {budget.window / 1e6:.3g} MB for that is full. Give memory={memory} or more."
+                f"A batch of {size / 1e6:.3g} MB is larger than the {most / 1e6:.3g} MB that the arena has for one. "
+                f"Give memory={self._budget.enough_for(**sizes)} or more, or make smaller batches."
             )
-        return False

@@ -16,6 +16,7 @@ from shmfeed.sources.rows import Rows
 from shmfeed.storage.files import StoredFiles, storage_failure
 from shmfeed.storage.paths import Listing, Paths, expand
 
+# An object with one of these may reorder itself.
 HOOKS = ("on_epoch_end", "on_epoch_begin")
 # What `files` may be given apart from files: a folder, or a URL or other key that only `load` understands.
 FOLDER, KEY = -1, -2
@@ -35,6 +36,14 @@ class Items(Array):
     def read_into(self, rows: Indices, out: AnyArray) -> None:
         for place, row in enumerate(rows.tolist()):
             out[place] = self.get(row)
+
+    def length_now(self) -> int | None:
+        return length_of(self.owner)
+
+    @property
+    def runs_code(self) -> bool:
+        """Whether getting an item may change the object."""
+        return type(self.owner) not in (list, tuple, np.ndarray) and not _is_pandas(self.owner)
 
     def require_unchanged(self, row: int, *, failed: bool) -> None:
         """Called after an item was loaded, or failed to be. Raises if the source has changed under it."""
@@ -87,6 +96,12 @@ class Files(Items):
             given = Path(self.paths[index]) if isinstance(given, Path) else self.paths[index]
         return self.owner(given)
 
+    def length_now(self) -> int:
+        return len(self)
+
+    def row_paths(self, rows: Indices) -> list[str]:
+        return [self.paths[row] for row in rows.tolist()]
+
     def _is_relative_path(self, given: Any) -> bool:
         """As opposed to a key, such as "pipe:cat a.tar". The stem of a file's name counts if it has a folder."""
         named = os.path.join(self._folder, os.path.dirname(given) or given)
@@ -121,16 +136,20 @@ class Generated:
 
     __getitem__ = split = sliding = _refuse
 
-    def describe(self, lane: int, item: int) -> str:
-        shard = "" if self.shards is None else f"{self.shards[lane]!r:.200}"
-        return f"item {item} of {name_of(self.function)}({shard})"
+    def describe(self, shard: int, item: int) -> str:
+        argument = "" if self.shards is None else f"{self.shards[shard]!r:.200}"
+        return f"item {item} of {name_of(self.function)}({argument})"
 
 
 def name_of(code: object) -> str:
     return getattr(code, "__name__", type(code).__name__)
 
 
-def hook(owner: Any, name: str) -> Callable[[], object] | None:
+def is_told_of_epochs(owner: Any) -> bool:
+    return any(hook(owner, name) for name in (*HOOKS, "set_epoch"))
+
+
+def hook(owner: Any, name: str) -> Callable[..., object] | None:
     """That epoch hook of an object, unless it only has Keras's empty default."""
     method = getattr(owner, name, None)
     is_default = getattr(method, "__qualname__", "") == f"PyDataset.{name}" and method.__module__.startswith("keras")

@@ -1,0 +1,161 @@
+"""The batch function: load, map and collate, into a sink. Subclasses say only how a kind of source is loaded."""
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from shmfeed.arena.layout import Sink
+from shmfeed.batching import collate, purity
+from shmfeed.batching.collate import Batch, Stack, Unusable
+from shmfeed.batching.guard import Guard, Unlocated
+from shmfeed.errors import ShmfeedError, UserCodeError
+from shmfeed.plan.keys import Stage
+from shmfeed.plan.recipe import Recipe
+from shmfeed.plan.tasks import Span
+from shmfeed.sources.rows import Rows
+from shmfeed.sources.user import Items
+from shmfeed.storage.files import SourceChangedError
+
+# A group of batches is cut short after this long, so that one which turns slow does not stall a client.
+MAX_GROUP_SECONDS = 0.05
+# A position of a whole batch stands for this many of its rows, so that each row has a seed of its own.
+ROWS_PER_POSITION = 1 << 28
+
+
+def _arguments(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+class Batcher:
+    def __init__(self, recipe: Recipe, guard: Guard) -> None:
+        self.recipe, self.guard = recipe, guard
+        #: What `on_error="skip"` has passed over in this task: a number of samples, and why.
+        self.skipped: list[tuple[int, str]] = []
+        #: The axes that `pad` was seen to fill, by the path of their field.
+        self.padded: dict[str, list[int]] = {}
+        #: By the `id` of the user's object.
+        self.watches: dict[int, purity.Watch] = {}
+        self._reorders = bool(recipe.source.hooked)
+
+    def gather(self, epoch: int, start: int, end: int, sink: Sink | None = None) -> Batch | None:
+        """Those positions, up to but not including map_batch. None if all were skipped.
+
+        With a `sink`, it may be built in the place that the sink offers.
+        """
+        raise NotImplementedError
+
+    def describe(self, epoch: int, start: int, end: int) -> str:
+        raise NotImplementedError
+
+    def writable(self, batch: Batch) -> Batch:
+        """What `gather` gave, as a map may write to it."""
+        return batch
+
+    def make(self, span: Span, sink: Sink) -> None:
+        """The span's first batch, and as many more as have room and time."""
+        deadline, direct = perf_counter() + MAX_GROUP_SECONDS, sink if self.recipe.map_batch is None else None
+        for index in range(span.count):
+            start = span.start + index * span.stride
+            part = self.gather(span.epoch, start, start + span.size, direct)
+            if not self.finish([part] if part else [], span.epoch, start, start + span.size, sink):
+                self.skipped.clear()
+                return
+            # Reports are counted when their group is taken, so none may belong to a later batch.
+            if self.skipped or perf_counter() > deadline:
+                return
+
+    def finish(self, parts: list[Batch], epoch: int, start: int, end: int, sink: Sink) -> bool:
+        """Join what was gathered, map it, and put it in the sink. False if it does not fit."""
+        if batch := self.mapped(parts, epoch, start, end):
+            return sink.add(*batch)
+        sink.add_gap()
+        return True
+
+    def mapped(self, parts: list[Batch], epoch: int, start: int, end: int) -> Batch | None:
+        if not parts:
+            return None
+        pad, function = self.recipe.pad, self.recipe.map_batch
+        try:
+            batch = collate.join(parts, pad)
+        except Unusable as error:
+            raise Unlocated(error).at("Batching", self.describe(epoch, start, end)) from None
+        if function is None:
+            return batch
+        try:
+            arguments = _arguments(self.writable(batch).value())
+            result = self.guard.call((Stage.MAP_BATCH, epoch, start), epoch, start, function, *arguments)
+            return collate.to_batch(result, pad)
+        except (Unlocated, Unusable) as error:
+            self.fail(Unlocated(error).at("map_batch", self.describe(epoch, start, end)), batch.rows() or 1)
+            return None
+
+    def fail(self, error: ShmfeedError, samples: int = 1) -> None:
+        if self.recipe.on_error == "raise" or isinstance(error, SourceChangedError):
+            raise error from None
+        self.skipped.append((samples, str(error).partition("\n")[0]))
+
+    def stack(
+        self,
+        count: int,
+        epoch: int,
+        sample: Callable[[int], tuple[int, Any]],
+        where: Callable[[int], str],
+        sink: Sink | None,
+    ) -> Batch | None:
+        """Map and stack `count` samples. `sample(i)` gives the position and value of each."""
+        function, pad = self.recipe.map_sample, self.recipe.pad
+        # The shape of a padded batch is known only at its end.
+        stack = Stack(count, pad, None if self.padded else sink)
+        for place in range(count):
+            what = "Loading"
+            try:
+                position, value = sample(place)
+                if function is not None:
+                    what, call = "map_sample", (Stage.MAP_SAMPLE, epoch, position)
+                    value = self.guard.call(call, epoch, position, function, *_arguments(value))
+                converted = collate.to_arrays(value, pad)
+            except (Unlocated, Unusable) as error:
+                self.fail(Unlocated(error).at(what, where(place)))
+                continue
+            try:
+                stack.add(*converted)
+            except Unusable as error:
+                raise Unlocated(error).at(what, where(place)) from None
+        try:
+            batch = stack.batch() if stack.count else None
+        except Unusable as error:
+            raise Unlocated(error).at("Batching", f"the samples from {where(0)} on") from None
+        self.padded |= stack.ragged
+        return batch
+
+    def map_rows(self, batch: Batch, epoch: int, first: int, where: Callable[[int], str], sink: Sink | None) -> Batch | None:
+        """map_sample on each row of a whole batch."""
+        if self.recipe.map_sample is None or batch.rows() == 0:
+            return batch
+        count, batch = batch.rows(), self.writable(batch)
+        if count is None:
+            raise UserCodeError(f"map_sample needs rows, but {where(0)} has a scalar field. Use map_batch.")
+        return self.stack(count, epoch, lambda row: (first + row, batch.take(row).value()), where, sink)
+
+    def load(self, items: Items, epoch: int, position: int, row: int) -> Any:
+        # A bad item is the same one in every epoch, unless a hook reorders them.
+        item = self.guard.call((Stage.LOAD, epoch if self._reorders else 0, row), epoch, position, items.get, row)
+        if watch := self.watches.get(id(items.owner)):
+            watch.note(epoch, position, row, item)
+        return item
+
+    def load_batch(self, rows: Rows, epoch: int, index: int, position: int) -> Batch | None:
+        """One of the user's whole batches."""
+        column = rows.columns[0]
+        items, row = column.shards[0], int(column.locate(np.array([index]))[0]) if column.picks else index
+        assert isinstance(items, Items)
+        try:
+            batch = collate.to_batch(self.load(items, epoch, position, row), self.recipe.pad)
+        except (Unlocated, Unusable) as error:
+            items.require_unchanged(row, failed=True)
+            self.fail(Unlocated(error).at("Loading", items.describe(row)))
+            return None
+        items.require_unchanged(row, failed=False)
+        return batch

@@ -1,0 +1,265 @@
+"""The Maker of each kind of source, and the one place where a pipeline's kind is asked."""
+
+import os
+from contextlib import suppress
+from time import perf_counter
+from typing import Any
+
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+
+from shmfeed.arena.layout import Sink, size_of
+from shmfeed.batching.collate import Batch
+from shmfeed.batching.generators import Generators
+from shmfeed.batching.maker import FirstRows, Maker, Sizes
+from shmfeed.batching.orders import BlockOrder, ListedOrder, order_for
+from shmfeed.batching.recutting import GeneratorBatcher, ItemBatcher, positions_in
+from shmfeed.batching.rows import IndexedBatcher, RowBatcher, WholeBatcher
+from shmfeed.errors import BudgetError, ShmfeedError
+from shmfeed.plan.generating import GeneratorRoute
+from shmfeed.plan.items import ItemRoute
+from shmfeed.plan.planner import Route
+from shmfeed.plan.reading import MAX_WINDOW, arrange
+from shmfeed.plan.recipe import Recipe
+from shmfeed.plan.summary import Plan
+from shmfeed.plan.tasks import AnyWork, DecodeBlock, Generate, Items, LoadItem, MakeBatches, Task
+from shmfeed.protocol import Failure, Info
+from shmfeed.sources.user import Files, Generated
+
+# A guess, until the first tasks are timed.
+DECODE_BYTES_A_SECOND = 100e6
+# The user's code is called only so often to measure its batches, however fast it is.
+MEASURED_ITEMS_A_SECOND = 200
+
+
+def maker_for(recipe: Recipe, workers: int, *, is_imported: bool = False) -> Maker:
+    if isinstance(recipe.source, Generated):
+        return GeneratorMaker(recipe, is_imported=is_imported)
+    if not recipe.whole:
+        return RowMaker(recipe, workers, is_imported=is_imported)
+    return ItemMaker(recipe, is_imported=is_imported) if recipe.batch_size else WholeMaker(recipe, workers, is_imported=is_imported)
+
+
+class IndexedMaker(Maker):
+    batcher: IndexedBatcher
+
+    def __init__(self, recipe: Recipe, workers: int, *, is_imported: bool) -> None:
+        super().__init__(recipe, is_imported=is_imported)
+        self.reading = arrange(recipe, workers)
+        self.order = order_for(recipe, self.reading)(recipe, self.reading, self.guard, self.inputs)
+
+    def route(self, sizes: Sizes, **common: Any) -> Route:
+        return self.order.route(**common)
+
+    def identity(self) -> dict[str, Any]:
+        return _identity_of_rows(self) | self.order.identity()
+
+    def plan_fields(self) -> dict[str, Any]:
+        return {"scratch_bytes": self.reading.scratch_bytes, "held_bytes": self.order.held_bytes}
+
+    def close_files(self) -> None:
+        self.reading.close()
+
+    def make_input(self, task: Task, sink: Sink) -> dict[str, Any]:
+        work, order = task.work, self.order
+        if isinstance(order, ListedOrder):
+            listed = order.listed(work.epoch)
+            sink.add(None, [listed])
+            return {"witness": xxh3_64_intdigest(listed.data)}
+        assert isinstance(order, BlockOrder) and isinstance(work, DecodeBlock)
+        for block in work.hints:
+            order.will_need(block)
+        bad_rows = order.decode(work.index, task.offset)
+        sink.note_filled()
+        return {"bad_rows": bad_rows}
+
+
+class WholeMaker(IndexedMaker):
+    def __init__(self, recipe: Recipe, workers: int, *, is_imported: bool) -> None:
+        super().__init__(recipe, workers, is_imported=is_imported)
+        self.batcher = WholeBatcher(self.order)
+
+    def first_rows(self, seconds: float) -> FirstRows:
+        return _largest_item(self, seconds)
+
+
+class RowMaker(IndexedMaker):
+    batcher: RowBatcher
+
+    def __init__(self, recipe: Recipe, workers: int, *, is_imported: bool) -> None:
+        super().__init__(recipe, workers, is_imported=is_imported)
+        self.batcher = RowBatcher(self.order)
+        self.is_plain, self.can_be_tried = self.batcher.reads_in_place, not self.batcher.reads_in_place
+
+    def plan_fields(self) -> dict[str, Any]:
+        return super().plan_fields() | {"divisible": self.batcher.has_costly_samples}
+
+    def measure(self, seconds: float) -> Sizes:
+        if not self.is_plain:
+            return super().measure(seconds)
+        batch_bytes = size_of(self.batcher.specs(min(self.recipe.batch_size or 1, len(self.order))))
+        decoding = batch_bytes / DECODE_BYTES_A_SECOND if self.reading.decodes_rows else 0.0
+        return Sizes(batch_bytes, size_of(self.batcher.specs(1)), seconds=decoding)
+
+    def first_rows(self, seconds: float) -> FirstRows:
+        # In the source's own order, since the pipeline's may need inputs.
+        batcher = RowBatcher(self.order.unshuffled())
+        batcher.padded, batcher.watches = self.batcher.padded, self.batcher.watches
+        size, began = min(self.recipe.batch_size or 1, len(self.order.rows)), perf_counter()
+        parts, made = [], 0
+        while made < size and (not made or perf_counter() < began + seconds):
+            end = min(2 * made + 1, size) if batcher.has_costly_samples else size
+            parts += [part] if (part := batcher.gather(self.epoch, made, end)) else []
+            made = end
+        return FirstRows(parts, perf_counter() - began)
+
+
+class ItemMaker(Maker):
+    def __init__(self, recipe: Recipe, *, is_imported: bool) -> None:
+        super().__init__(recipe, is_imported=is_imported)
+        self.batcher = ItemBatcher(recipe, self.guard, self.inputs)
+
+    def first_rows(self, seconds: float) -> FirstRows:
+        return _largest_item(self, seconds)
+
+    def route(self, sizes: Sizes, **common: Any) -> Route:
+        items, width = len(self.recipe.source), self.recipe.window
+        needed = min(width, items) * sizes.item_bytes
+        if needed > MAX_WINDOW and not self.recipe.shuffle_window:
+            raise BudgetError(
+                f"Mixing rows needs {min(width, items)} of the source's batches at once, {needed >> 20} MiB in all. "
+                "Set shuffle_window=N to mix N of them (fewer is a weaker shuffle, more needs more memory), "
+                "or leave batch_size out to shuffle whole batches."
+            )
+        return ItemRoute(total=None, input_bytes=sizes.item_bytes, width=width, items=items, **common)
+
+    def identity(self) -> dict[str, Any]:
+        width = self.recipe.window
+        return _identity_of_rows(self) | {"window": [width, len(self.recipe.source)] if width else None}
+
+    def make_input(self, task: Task, sink: Sink) -> dict[str, Any]:
+        work, source = task.work, self.recipe.source
+        assert isinstance(work, LoadItem)
+        batch = self.batcher.load_batch(source, work.epoch, work.index, work.index)
+        rows = positions_in(batch, self.recipe, source.describe(work.index)) if batch else 0
+        sink.add(*batch) if batch else sink.add_gap()
+        return {"items": Items([rows])}
+
+
+class GeneratorMaker(Maker):
+    can_be_tried = False
+
+    def __init__(self, recipe: Recipe, *, is_imported: bool) -> None:
+        super().__init__(recipe, is_imported=is_imported)
+        self.batcher, self._generators = GeneratorBatcher(recipe, self.guard, self.inputs), Generators(recipe, self.guard)
+        self.is_cold = bool(recipe.map_sample or recipe.map_batch)
+
+    def route(self, sizes: Sizes, **common: Any) -> Route:
+        source = self.recipe.source
+        total = source.steps and source.steps * (self.recipe.batch_size or 1)
+        return GeneratorRoute(total=total, shards=len(source.shards or [None]), **common)
+
+    def identity(self) -> dict[str, Any]:
+        source = self.recipe.source
+        shards = source.shards or []
+        return {"length": source.steps, "keys": len(shards), "selection": None, "file_order": _arrangement([shards])}
+
+    def warm_up(self, work: AnyWork | None = None) -> None:
+        """A generator's items cannot be taken for a trial, so the maps are tried on the first that comes."""
+        if isinstance(work, MakeBatches):
+            span = work.span.epoch, work.span.start, work.span.start + 1
+            with suppress(ShmfeedError):
+                self.batcher.mapped([part] if (part := self.batcher.gather(*span)) else [], *span)
+            self.batcher.skipped.clear()
+            self.note_warm()
+
+    def make_input(self, task: Task, sink: Sink) -> dict[str, Any]:
+        assert isinstance(task.work, Generate)
+        items, error = self._generators.generate(task.work, sink)
+        return {"items": items, "failure": error and Failure.of(error)}
+
+    def close_run(self, run: int | None) -> None:
+        self._generators.close_run(run)
+
+
+def _largest_item(maker: Maker, seconds: float) -> FirstRows:
+    """Of the first of the user's whole batches, and others from all over the source for as long as there is time."""
+    source, began, sizes = maker.recipe.source, perf_counter(), list[int]()
+    largest: Batch | None = None
+    for turn in range(min(len(source), 1 + int(seconds * MEASURED_ITEMS_A_SECOND))):
+        # Each index comes once, since no length is a multiple of this prime.
+        index = turn * 2_654_435_761 % len(source)
+        with suppress(ShmfeedError):
+            if batch := maker.batcher.load_batch(source, maker.epoch, index, index):
+                largest = batch.copy() if batch.size() > max(sizes, default=-1) else largest
+                sizes.append(batch.size())
+        if perf_counter() > began + seconds:
+            break
+    if largest is None:
+        return FirstRows([], 0.0)
+    seconds_each, began = (perf_counter() - began) / len(sizes), perf_counter()
+    mapped = maker.batcher.map_rows(largest, maker.epoch, 0, "row {} of a trial batch".format, None)
+    return FirstRows([mapped] if mapped else [], seconds_each + perf_counter() - began, sum(sizes) // len(sizes))
+
+
+def _identity_of_rows(maker: Maker) -> dict[str, Any]:
+    source = maker.recipe.source
+    lists = [column.shard_paths() for column in source.columns]
+    lists += [items.paths if isinstance(items, Files) else items.owner for items in maker.code.items]
+    return {
+        "length": len(source),
+        "keys": source.fields(),
+        "selection": source.selection_digest(),
+        "file_order": _arrangement(lists),
+    }
+
+
+def _arrangement(lists: list[Any]) -> str:
+    """Tells one order of the same files or shards from another, wherever they have moved."""
+    ranks = []
+    for each in (each for each in lists if type(each) in (list, tuple)):
+        names = [str(name) for name in each[:: len(each) // 4096 + 1] if isinstance(name, str | int | os.PathLike)]
+        ranks.append(sorted(range(len(names)), key=names.__getitem__))
+    return xxh3_64_hexdigest(repr(ranks).encode())
+
+
+def make_plan(maker: Maker, sizes: Sizes, *, volatile: list[str], page_table_bytes: int = 0) -> Plan:
+    recipe, source = maker.recipe, maker.recipe.source
+    route = maker.route(sizes, seed=recipe.seed, batch_size=recipe.batch_size, drop_last=recipe.drop_last)
+    total, generated = route.total, isinstance(source, Generated)
+    identity = {
+        "source": source.kind,
+        "batch_size": recipe.batch_size,
+        "order": bool(recipe.shuffle),
+        "seed": recipe.seed,
+        "drop_last": recipe.drop_last,
+        "window": None,
+    }
+    reasons = {
+        "shuffles": recipe.shuffle,
+        "has an order of its own": recipe.order,
+        "drops its last rows": recipe.drop_last and recipe.batch_size and (total is None or total % recipe.batch_size),
+        "skips bad rows": recipe.on_error == "skip",
+    }
+    info = Info(
+        identity | maker.identity(),
+        unit=recipe.batch_size or 1,
+        known_length=not generated or total is not None,
+        counts=total is None,
+        reorders=next((reason for reason, holds in reasons.items() if holds), None),
+        replays=generated,
+        endless=generated and total is not None,
+        hooked=bool(source.hooked),
+        fixed_shapes=maker.is_plain,
+        padded=sizes.padded,
+        volatile=volatile,
+    )
+    return Plan(
+        info=info,
+        route=route,  # type: ignore[arg-type]
+        workers_have_epochs=bool(maker.code.told),
+        batch_bytes=sizes.batch_bytes,
+        row_bytes=sizes.row_bytes,
+        batch_seconds=sizes.seconds,
+        page_table_bytes=page_table_bytes,
+        **maker.plan_fields(),
+    )

@@ -1,0 +1,88 @@
+"""Batches cut from the user's own, which lie in the arena: the items of an object, of files, or of a generator."""
+
+from typing import Any
+
+import numpy as np
+
+from shmfeed.arena.layout import Sink
+from shmfeed.batching import collate
+from shmfeed.batching.batcher import ROWS_PER_POSITION, Batcher
+from shmfeed.batching.collate import Batch, Unusable
+from shmfeed.batching.guard import Guard, Unlocated
+from shmfeed.batching.inputs import Inputs, Mixer
+from shmfeed.errors import UserCodeError
+from shmfeed.formats.array import Indices
+from shmfeed.plan.phases import Phase, phases_over
+from shmfeed.plan.recipe import Recipe
+
+
+def positions_in(batch: Batch, recipe: Recipe, where: str) -> int:
+    """How many positions one of the user's batches takes."""
+    if recipe.batch_size is None:
+        return 1
+    if (rows := batch.rows()) is None:
+        raise UserCodeError(
+            f"Batching failed on {where}: it has a scalar field, so its rows cannot be cut to a batch_size. "
+            "If it is one sample, use shmfeed.samples, or give every field a first axis of rows, as in value[None]."
+        )
+    return rows
+
+
+class ItemBatcher(Batcher):
+    def __init__(self, recipe: Recipe, guard: Guard, inputs: Inputs) -> None:
+        super().__init__(recipe, guard)
+        self._inputs, self._mixer = inputs, Mixer(recipe.seed, shuffle=bool(recipe.shuffle))
+
+    def writable(self, batch: Batch) -> Batch:
+        return Batch(batch.structure, [leaf if leaf.flags.owndata else leaf.copy() for leaf in batch.leaves])
+
+    def describe(self, epoch: int, start: int, end: int) -> str:
+        if not self._inputs.phases:
+            return "a trial batch"
+        spans = self._mixer.spans(self._inputs.phases, epoch, start, min(end, start + 3))
+        places = [(phase.blocks[owner], row) for phase, *span in spans for owner, row in zip(*span, strict=True)]
+        listed = ", ".join(f"row {row} of {self.recipe.source.describe(block)}" for block, row in places)
+        return listed if end - start == 1 else f"the batch of {listed} and others"
+
+    def gather(self, epoch: int, start: int, end: int, sink: Sink | None = None) -> Batch | None:
+        try:
+            batch = self._mixed(epoch, start, end) if self.recipe.shuffle else self._consecutive(start, end)
+        except Unusable as error:
+            raise Unlocated(error).at("Batching", self.describe(epoch, start, end)) from None
+        return self.map_rows(batch, epoch, start, lambda row: self.describe(epoch, start + row, start + row + 1), sink)
+
+    def _consecutive(self, start: int, end: int) -> Batch:
+        phases = phases_over(self._inputs.phases, start, end)
+        parts = [self._rows(phase, 0, slice(max(start - phase.start, 0), end - phase.start)) for phase in phases]
+        return collate.join(parts, self.recipe.pad)
+
+    def _mixed(self, epoch: int, start: int, end: int) -> Batch:
+        parts, places = [], list[Indices]()
+        for phase, owners, rows in self._mixer.spans(self._inputs.phases, epoch, start, end):
+            order = owners.argsort(kind="stable")
+            places.append(order + sum(map(len, places)))
+            groups = np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)
+            parts += [self._rows(phase, owners[group[0]], rows[group]) for group in groups]
+        return collate.join(parts, self.recipe.pad).take(np.concatenate(places).argsort())
+
+    def _rows(self, phase: Phase, owner: int, rows: Any) -> Batch:
+        item = self._inputs.batches(phase.blocks[owner])[phase.item]
+        if item.rows() != phase.rows[owner]:
+            raise UserCodeError(
+                f"Item {phase.blocks[owner]} had {phase.rows[owner]} rows, and {item.rows()} when it was loaded "
+                "again. Draw its randomness from np.random or shmfeed.rng(), which are seeded."
+            )
+        return item.take(rows)
+
+
+class GeneratorBatcher(ItemBatcher):
+    def describe(self, epoch: int, start: int, end: int) -> str:
+        what = "row" if self.recipe.batch_size else "batch"
+        return f"{what} {start}{f' to {end - 1}' if end > start + 1 else ''} of the generator's output"
+
+    def gather(self, epoch: int, start: int, end: int, sink: Sink | None = None) -> Batch | None:
+        if self.recipe.batch_size is not None:
+            return super().gather(epoch, start, end, sink)
+        (phase,) = phases_over(self._inputs.phases, start, end)
+        batch, first = self._inputs.batches(phase.blocks[0])[phase.item], start * ROWS_PER_POSITION
+        return self.map_rows(batch, epoch, first, lambda row: f"row {row} of {self.describe(epoch, start, end)}", sink)

@@ -1,0 +1,58 @@
+"""The user's code in a pipeline: what it is, and its epoch hooks."""
+
+from typing import Any
+
+from shmfeed.batching.guard import Guard, Unlocated
+from shmfeed.errors import UserCodeError
+from shmfeed.plan.keys import Stage
+from shmfeed.plan.recipe import Recipe
+from shmfeed.sources import user
+
+
+class UserCode:
+    def __init__(self, recipe: Recipe) -> None:
+        source = recipe.source
+        if isinstance(source, user.Generated):
+            fields: list[user.Items] = []
+            of_source = [("the generator", source.function), ("shards", source.shards)]
+        else:
+            fields = [column.shards[0] for column in source.columns if isinstance(column.shards[0], user.Items)]
+            of_source = [(items.label, items.owner) for items in fields]
+        #: One object may stand in several fields.
+        self.items = list({id(items.owner): items for items in fields}.values())
+        self.is_source = bool(of_source)
+        named = [*of_source, *((name, getattr(recipe, name)) for name in ("order", "map_sample", "map_batch"))]
+        #: In the order in which random generators are looked for.
+        self.all: list[Any] = [code for _, code in named]
+        self.roots: dict[str, object] = {}
+        for name, code in named:
+            if code is not None and not any(code is known for known in self.roots.values()):
+                self.roots[name if name not in self.roots else f"{name} {len(self.roots) + 1}"] = code
+        #: The objects that are told of each epoch.
+        self.told = {name: code for name, code in self.roots.items() if any(code is items.owner and user.is_told_of_epochs(code) for items in self.items)}
+
+    def enter_epoch(self, epoch: int, guard: Guard) -> None:
+        """Take the objects from the epoch before to this one."""
+        calls: list[tuple[Stage, str, int, tuple[int, ...]]] = [
+            (Stage.HOOK_END, "on_epoch_end", epoch - 1, ()),
+            (Stage.SET_EPOCH, "set_epoch", epoch, (epoch,)),
+            (Stage.HOOK_BEGIN, "on_epoch_begin", epoch, ()),
+        ]
+        for stage, name, number, arguments in calls if epoch else calls[1:]:
+            for items in self.items:
+                if method := user.hook(items.owner, name):
+                    guard.seeder.set_epoch(number)
+                    try:
+                        guard.call((stage, 0, number), number, 0, method, *arguments)
+                    except Unlocated as error:
+                        raise error.at(f"{items.label}.{name}", f"epoch {number}") from None
+                    guard.seeder.match_twins()
+        self.require_same_lengths(epoch)
+
+    def require_same_lengths(self, epoch: int) -> None:
+        for items in self.items:
+            if (length := items.length_now()) != len(items):
+                raise UserCodeError(
+                    f"The length of {items.label} changed from {len(items)} to {length} before epoch {epoch}. "
+                    "Keep it the same in every epoch, or use shmfeed.generator."
+                )

@@ -1,0 +1,191 @@
+"""Watching and tying processes, their descriptors and their heaps."""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import select
+import signal
+import stat
+import time
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+PR_SET_CHILD_SUBREAPER = 36
+FUTEX_PRIVATE = 128
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+
+libc = ctypes.CDLL(None)
+
+
+def adopt_orphans() -> None:
+    """Descendants whose parent has died become our children, so that none is left as a zombie."""
+    libc.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def reap() -> Iterator[tuple[int, int]]:
+    """The pid and exit code of each child that has ended."""
+    with suppress(ChildProcessError):
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            yield child[0], os.waitstatus_to_exitcode(child[1])
+
+
+def wait_for_children(seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    with suppress(ChildProcessError):
+        while time.monotonic() < deadline:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                time.sleep(0.001)
+
+
+def die_with(tether: int) -> None:
+    """Lead a new process group, which the kernel kills when the pipe's other end closes, whatever we are doing then."""
+    os.setpgid(0, 0)
+    # Opened anew, since the owner belongs to the open file and an earlier template may still use the old one.
+    own = os.open(f"/proc/self/fd/{tether}", os.O_RDONLY | os.O_NONBLOCK)
+    os.close(tether)
+    fcntl.fcntl(own, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(own, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(own, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+    with suppress(BlockingIOError):
+        os.read(own, 1)
+        os._exit(1)
+
+
+def is_readable(descriptor: int, seconds: float) -> bool:
+    """Unlike `select`, for a descriptor of any number."""
+    poller = select.poll()
+    poller.register(descriptor, select.POLLIN)
+    return bool(poller.poll(seconds * 1000))
+
+
+def status(pid: int) -> list[str]:
+    """The fields of /proc/PID/stat from the state on, or none."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return []
+
+
+def is_deadlocked(pid: int) -> bool:
+    """Whether every thread of a descendant waits, with no time limit, for another of the same process."""
+
+    def waits() -> list[str] | None:
+        seen = []
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            if "futex" not in (thread / "wchan").read_text():
+                return None
+            _, _, operation, _, timeout, *_ = (thread / "syscall").read_text().split()
+            if not int(operation, 16) & FUTEX_PRIVATE or int(timeout, 16):
+                return None
+            seen.append((thread / "schedstat").read_text())
+        return seen
+
+    with suppress(OSError, ValueError):
+        # Threads that hand work to each other could each be caught waiting, but would have run in between.
+        return bool((first := waits()) and first == waits())
+    return False
+
+
+def page_table_bytes() -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * next((int(line.split()[1]) for line in lines if line.startswith("VmPTE:")), 0)
+
+
+# ---- Descriptors
+
+
+def _descriptors() -> dict[int, int]:
+    """The mode of each but the standard three."""
+    modes = {}
+    for name in os.listdir("/proc/self/fd"):
+        with suppress(OSError):
+            modes[int(name)] = os.fstat(int(name)).st_mode
+    return {descriptor: mode for descriptor, mode in modes.items() if descriptor > 2}
+
+
+def count_handles() -> int:
+    """The number of things that a fork would share or lose: descriptors and threads."""
+    return len(os.listdir("/proc/self/task")) + len(_descriptors())
+
+
+def readable_files() -> list[tuple[int, int]]:
+    """The descriptor and flags of each regular file that is open for reading."""
+    files = [descriptor for descriptor, mode in _descriptors().items() if stat.S_ISREG(mode)]
+    flags = [fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND | os.O_DIRECT) for descriptor in files]
+    return [(descriptor, flag) for descriptor, flag in zip(files, flags, strict=True) if flag & os.O_ACCMODE != os.O_WRONLY]
+
+
+def unshare_offsets(files: list[tuple[int, int]]) -> None:
+    """Give this process its own position in each, or workers would move each other's."""
+    for descriptor, flags in files:
+        try:
+            own = os.open(f"/proc/self/fd/{descriptor}", flags)
+        except OSError:
+            _disable(descriptor)
+            continue
+        with suppress(OSError):
+            os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+        os.dup2(own, descriptor, inheritable=False)
+        os.close(own)
+
+
+def disable_streams(kept: Collection[int]) -> None:
+    """Workers would get each other's answers from a shared socket or pipe, and would keep its other end waiting."""
+    for descriptor, mode in _descriptors().items():
+        is_stream = stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode) or not stat.S_IFMT(mode)
+        if is_stream and descriptor not in kept:
+            _disable(descriptor)
+
+
+def _disable(descriptor: int) -> None:
+    """Any use of it now fails. Were it closed, its number would come to mean another file."""
+    dead = os.open(os.devnull, os.O_PATH)
+    os.dup2(dead, descriptor, inheritable=False)
+    os.close(dead)
+
+
+# ---- A worker's share of the machine
+
+
+def keep_heap() -> None:
+    """Large temporaries reuse the heap, and do not fault in fresh pages each time, until `trim_heap`."""
+    if hasattr(libc, "mallopt"):
+        libc.mallopt(M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(M_TRIM_THRESHOLD, 256 << 20)
+
+
+def trim_heap() -> None:
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
+
+
+def yield_to_others() -> None:
+    """The trainer and the server then never wait behind this process when it has just been woken."""
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+class Gauges:
+    """Readings that are cheap enough to take around each task. Each is 0 where the kernel does not tell."""
+
+    def __init__(self) -> None:
+        self._files = {}
+        for name in ("schedstat", "statm"):
+            with suppress(OSError):
+                self._files[name] = os.open(f"/proc/self/{name}", os.O_RDONLY)
+
+    def close(self) -> None:
+        while self._files:
+            os.close(self._files.popitem()[1])
+
+    def _field(self, name: str, index: int) -> int:
+        return int(os.pread(self._files[name], 128, 0).split()[index]) if name in self._files else 0
+
+    def seconds_waited_for_a_core(self) -> float:
+        return self._field("schedstat", 1) / 1e9
+
+    def mapped_bytes(self) -> int:
+        """The part of the resident set that is files and shared memory."""
+        return self._field("statm", 2) * mmap.PAGESIZE

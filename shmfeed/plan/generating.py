@@ -1,0 +1,190 @@
+"""The route of a generator's items, from its shards in turn. A run is one call of its function for each shard."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from itertools import count, islice
+
+from msgspec.structs import replace
+
+from shmfeed.errors import UserCodeError
+from shmfeed.plan.items import LEAST_WINDOW
+from shmfeed.plan.phased import PhasedPlanner
+from shmfeed.plan.phases import Phase
+from shmfeed.plan.planner import Context, Planner, Route, Start, Steps
+from shmfeed.plan.regions import Job
+from shmfeed.plan.tasks import Generate, Span
+
+# Shards take turns, this many at a time. It is fixed, since it sets the order.
+OPEN_SHARDS = 32
+# Groups of items that each shard may be ahead.
+SHARD_DEPTH = 3
+# A named server's runs that stay open with no reader, since a client that peeks or restarts comes back to one.
+IDLE_RUNS = 2
+
+_tags = count(1)
+
+
+class Runs:
+    """The clients of a named server must agree, so they share a run for each epoch. A private stream has its own."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._numbers = context, count(1)
+        self._by_epoch: dict[int, int] = {}
+        self._readers: Counter[int] = Counter()
+
+    def open(self, epoch: int) -> int:
+        if not self._context.shared:
+            return next(self._numbers)
+        self._by_epoch[epoch] = run = self._by_epoch.pop(epoch, None) or next(self._numbers)
+        self._readers[run] += 1
+        return run
+
+    def close(self, run: int) -> None:
+        if not self._context.shared:
+            self._context.finish_run(run)
+            return
+        self._readers -= Counter([run])
+        idle = [epoch for epoch, other in self._by_epoch.items() if not self._readers[other]]
+        for epoch in idle[:-IDLE_RUNS]:
+            self._context.finish_run(self._by_epoch.pop(epoch))
+
+
+class GeneratorRoute(Route, frozen=True, kw_only=True):
+    """With a `total`, one run is endless and goes on through all epochs."""
+
+    shards: int
+
+    def planners(self, context: Context) -> Callable[[Start], Planner]:
+        return partial(GeneratorPlanner, self, context, Runs(context))
+
+    def least_window(self, batch_bytes: int) -> int:
+        # An item must find room beside those that are read ahead, which take half.
+        return max(4 * self.input_bytes + 2 * batch_bytes * bool(self.batch_size), LEAST_WINDOW)
+
+    def useful_window(self, least: int, arena: int, workers: int, *, shared: bool) -> int:
+        return arena * 2 // 5
+
+    @property
+    def open_shards(self) -> int:
+        # An endless shard never makes way for another.
+        return min(self.shards, OPEN_SHARDS) if self.total is None else self.shards
+
+
+@dataclass
+class _Shard:
+    number: int
+    #: The groups of items that are wanted, and how many items of the first are used up.
+    groups: deque[Job]
+    used: int = 0
+
+
+class GeneratorPlanner(PhasedPlanner):
+    def __init__(self, route: GeneratorRoute, context: Context, runs: Runs, start: Start) -> None:
+        super().__init__(route, context, start)
+        self._run_epoch = start.epoch if route.total is None else 0
+        self._runs, self._run = runs, runs.open(self._run_epoch)
+        #: Shards that proved endless, so that another was opened beside them.
+        self._extra_shards = 0
+        self._unopened = iter(range(route.shards))
+        self._shards = deque(self._open(route.open_shards))
+        self._phase_numbers = count()
+
+    def _want(self, shard: int, start: int, digest: int) -> Job:
+        planned = self.route.open_shards
+        group = max(self.context.input_estimate.group * planned // (planned + self._extra_shards), 1)
+        work = Generate(self._run_epoch, self._run, shard, start, group, digest)
+        return self.context.inputs.want((self._run, shard, start), work, tag=next(_tags))
+
+    def _open(self, how_many: int) -> list[_Shard]:
+        return [_Shard(number, deque([self._want(number, 0, 0)])) for number in islice(self._unopened, how_many)]
+
+    def _extend(self, shard: _Shard) -> None:
+        work, done = shard.groups[-1].work, shard.groups[-1].done
+        if done and done.items and not (done.ended or done.failure) and len(shard.groups) < SHARD_DEPTH:
+            assert isinstance(work, Generate)
+            shard.groups.append(self._want(shard.number, work.start + done.count, done.items.digest))
+
+    def _enter_next_phase(self) -> bool:
+        if not self._shards:
+            self._ended = True
+            return False
+        shard = self._shards[0]
+        job = shard.groups[0]
+        if job.done is None:
+            return False
+        if (items := job.done.items) and shard.used < job.done.count:
+            slices, rows = [(job.tag, 0, 1)], [items.rows[shard.used]]
+            self.context.inputs.want_again([job])
+            self._enter(Phase.of(next(self._phase_numbers), self._reach, slices, rows, shard.used), [job])
+            shard.used += 1
+            self._shards.rotate(-1)
+            if items.endless and shard.used == 1:
+                self._extra_shards += 1
+                self._shards.extend(self._open(1))
+        elif job.done.failure:
+            raise job.done.failure.error()
+        else:
+            self._extend(shard)
+            self.context.inputs.drop([shard.groups.popleft()])
+            shard.used = 0
+            if not shard.groups:
+                self._shards.popleft()
+                self._shards.extendleft(self._open(1))
+        return True
+
+    def _span(self, count: int) -> Span:
+        span = super()._span(count)
+        return span if self.route.total is None else replace(span, epoch=0, start=span.start + self._epochs_before())
+
+    def _epochs_before(self) -> int:
+        """The positions that earlier epochs took of an endless run."""
+        return self.start.epoch * (self.route.total or 0)
+
+    def _fell_short(self, count: int) -> Steps | None:
+        if self.route.total is None:
+            return super()._fell_short(count)
+        total, view = self._counted(), self.start.view
+        left = total - self._epochs_before()
+        # One rank may still have a last, short batch.
+        if left > view.base + self.step * self.share.round and view.world_size == 1 and not self.route.drop_last:
+            self.share = self.route.share(left, view)
+            return self.next_steps(count)
+        raise UserCodeError(
+            f"The generator ended after {-(-total // self.share.unit)} batches, in epoch {self.start.epoch}. With "
+            "steps=, it is called once and must go on for every epoch. Loop inside it, or leave steps out."
+        )
+
+    def count_steps(self) -> int | None:
+        if self.route.total is not None:
+            return self.share.steps
+        total = self._count_rows()
+        return None if total is None else self.route.share(total, self.start.view).steps
+
+    def awaited(self) -> list[Job]:
+        return [self._shards[0].groups[0]] if self._shards else []
+
+    def upcoming(self) -> Iterable[Job]:
+        by_depth: list[list[Job]] = [[] for _ in range(SHARD_DEPTH)]
+        for shard in self._shards:
+            self._extend(shard)
+            # A shard's next group must wait for the one before it, so only the first that is missing counts.
+            for depth, job in enumerate(shard.groups):
+                if job.done is None:
+                    by_depth[depth].append(job)
+                    break
+        return [job for jobs in by_depth for job in jobs]
+
+    def following(self, make: Callable[[Start], Planner]) -> Planner:
+        if self.route.total is None or self.start.repeat:
+            return super().following(make)
+        self.start, self.step = self.start.following(), 0
+        self.share = self.route.share(self.route.total, self.start.view)
+        return self
+
+    def close(self) -> None:
+        super().close()
+        while self._shards:
+            self.context.inputs.drop(self._shards.pop().groups)
+        self._runs.close(self._run)

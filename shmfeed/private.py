@@ -1,0 +1,230 @@
+"""`start`, and the private server behind it, which follows what the caller does to its objects."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from itertools import islice
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from shmfeed import launch, nest
+from shmfeed.batching.user_code import UserCode
+from shmfeed.changes import Changes
+from shmfeed.client import ranks
+from shmfeed.client.feed import Feed
+from shmfeed.client.supplier import Delivery, Supplier
+from shmfeed.errors import ForkError, ShmfeedError, UsageError
+from shmfeed.local import LocalSupplier, undo_hooks
+from shmfeed.plan.recipe import Recipe, whole_number
+from shmfeed.processes import shipping
+from shmfeed.processes.control import Settings
+from shmfeed.processes.portable import is_portable
+from shmfeed.protocol import Stats, View
+
+# Another thread may have held a lock at just the moment of a fork.
+FORK_TRIES = 2
+# Before two first batches are said to differ, each is made this often, in case its code has randomness of its own.
+COMPARISONS = 8
+# The caller may compute on a GPU, and workers never do.
+TOLERANCE = 0.02
+
+
+class PrivateServer:
+    def __init__(self, recipe: Recipe, settings: Settings) -> None:
+        self._recipe, self._settings, self._code = recipe, settings, UserCode(recipe)
+        self._lock, self._needs_threads, self._pass_has_begun = threading.RLock(), False, False
+        Changes.note_new_feed(self._code)
+        self._use(self._launch())
+        self.shared = self.connection.shared
+
+    def _use(self, server: launch.Launched) -> None:
+        self._server, self.connection, self.info = server, server.connection, server.connection.info
+        self._changes = Changes(self._code, self.info.volatile)
+
+    def _launch(self) -> launch.Launched:
+        recipe, settings = self._recipe, self._settings
+        undo_hooks(self._code)
+        if is_portable(recipe):
+            return launch.Launched(replace(settings, pipeline=shipping.ship(recipe)), owned=True)
+        for _ in range(0 if self._needs_threads else FORK_TRIES):
+            with suppress(ForkError):
+                return launch.Launched(settings, owned=True, to_fork=recipe)
+        self._needs_threads = True
+        server = launch.Launched(replace(settings, pipeline=shipping.ship(recipe), shelved=True), owned=True)
+        try:
+            _require_same_first_batch(recipe, server.connection)
+        except BaseException:
+            server.stop()
+            raise
+        return server
+
+    def _replace_server(self) -> None:
+        """Open streams are lost, and so are opened again where they were."""
+        old, new = self._server, self._launch()
+        if _lengths(new.connection.info.identity) != _lengths(self.info.identity):
+            new.stop()
+            raise UsageError("After a change to your objects, an epoch has another length. Start a new feed for that.")
+        self._changes.close()
+        self._use(new)
+        old.stop()
+
+    # ---- What a Feed asks of it
+
+    @property
+    def closed(self) -> bool:
+        return self.connection.closed
+
+    def check(self) -> None:
+        self.connection.check()
+
+    def begin_pass(self, epoch: int) -> bool:
+        self.check()
+        with self._lock:
+            self._pass_has_begun = False
+            undo_hooks(self._code)
+            if (changed := self._changes.before(epoch)) is None:
+                return False
+            obstacles = {
+                "it has epoch hooks, which have already run on their copy": self.info.hooked and epoch > 0,
+                "its generator goes on from epoch to epoch": self.info.endless and epoch > 0,
+                "other processes may be reading from this server": self.shared,
+            }
+            if obstacle := next((why for why, holds in obstacles.items() if holds), None):
+                raise UsageError(
+                    f"{changed} has changed since the feed started. That cannot reach the workers, since {obstacle}. "
+                    "Let your code choose the value by shmfeed.epoch(), or start a new feed."
+                )
+            self._replace_server()
+            return True
+
+    def open(self, view: View, epoch: int, step: int, *, repeat: bool) -> int:
+        return self.connection.open(view, epoch, step, repeat=repeat)
+
+    def take(self, stream: int) -> Delivery | None:
+        connection = self.connection
+        try:
+            delivery = connection.take(stream)
+        except ShmfeedError as error:
+            self._recover(connection, error)
+            return None
+        self._pass_has_begun = True
+        return delivery
+
+    def measure(self, view: View) -> int:
+        while True:
+            connection = self.connection
+            try:
+                return connection.measure(view)
+            except ShmfeedError as error:
+                self._recover(connection, error)
+
+    def _recover(self, connection: Supplier, error: ShmfeedError) -> None:
+        """Raise the error, unless another server can take over from that one."""
+        with self._lock:
+            if connection is self.connection:
+                # Hooks and generators may have randomness of their own, with which half an epoch cannot be made again.
+                might_differ = self._pass_has_begun and (self.info.replays or bool(self._code.told))
+                if not isinstance(error, ForkError) or self._needs_threads or might_differ:
+                    raise error
+                self._needs_threads = True
+                self._replace_server()
+
+    def shut(self, stream: int) -> None:
+        self.connection.shut(stream)
+
+    def stats(self) -> Stats:
+        return self.connection.stats()
+
+    def close(self) -> None:
+        self._changes.close()
+        self._server.stop()
+
+
+def _lengths(identity: dict[str, Any]) -> object:
+    """An `order` may list other rows, as long as they are as many."""
+    return identity["length"], str(identity["order"]).partition(",")[0]
+
+
+def _first_batches(supplier: Supplier) -> Iterator[Any]:
+    """The first batch, made again and again. None where there is none."""
+    while True:
+        delivery = supplier.take(stream := supplier.open(View(), 0, 0, repeat=True))
+        supplier.shut(stream)
+        yield next(delivery.series[0].batches) if delivery and delivery.size else None
+
+
+def _require_same_first_batch(recipe: Recipe, server: Supplier) -> None:
+    """A fresh interpreter has only what pickles with the pipeline, so a setting may have been left behind."""
+    with closing(LocalSupplier(recipe)) as local:
+        ours, theirs = _first_batches(local), _first_batches(server)
+        expected = next(ours)
+        if expected is None or any(_agree(expected, batch) for batch in islice(theirs, COMPARISONS)):
+            return
+        if not all(_agree(expected, batch) for batch in islice(ours, COMPARISONS)):
+            return
+    raise UsageError(
+        "Your code needs threads that a fork does not carry (as TensorFlow, JAX and polars do), so each worker loads it "
+        "afresh. There its first batch fails or is another than here: it depends on something that does not pickle "
+        "with it, such as a setting that your script changes in a module. Keep that in the object, or use workers=0."
+    )
+
+
+def _agree(one: Any, other: Any) -> bool:
+    (structure, leaves), (other_structure, other_leaves) = nest.flatten(one), nest.flatten(other)
+    if other is None or structure != other_structure:
+        return False
+    for leaf, other_leaf in zip(leaves, other_leaves, strict=True):
+        if (leaf.shape, leaf.dtype) != (other_leaf.shape, other_leaf.dtype):
+            return False
+        if leaf.dtype.kind == "f" or leaf.dtype == np.uint8:
+            values = leaf.astype(float)
+            margin = TOLERANCE * np.abs(values[np.isfinite(values)]).max(initial=0)
+            if not np.allclose(values, other_leaf, 0, margin, equal_nan=True):
+                return False
+        elif leaf.tolist() != other_leaf.tolist():
+            return False
+    return True
+
+
+def start(
+    pipeline: Recipe,
+    *,
+    workers: int | None = None,
+    memory: int | str | None = None,
+    name: str | None = None,
+    timeout: float = 300,
+    rank: int | str | None = None,
+    world_size: int | None = None,
+) -> Feed:
+    """A feed from a private server, which ends with this process however that ends.
+
+    Args:
+        pipeline: What the batches are.
+        workers: Worker processes. None means the usable cores, and more while tasks sleep, within the budget.
+            With 0 there is no other process, and each batch is made when it is asked for.
+        memory: The budget for the server, its workers and the arena, as bytes or text such as "512MiB".
+        name: Lets other processes `connect` to the server while it lasts.
+        timeout: The seconds that one call of your code may take before its worker is replaced.
+        rank: This process's share of the batches, or "auto" to take it from the framework or the launcher.
+        world_size: The number of ranks.
+    """
+    if not isinstance(pipeline, Recipe):
+        raise UsageError(
+            f"start takes a Pipeline, but got a {type(pipeline).__name__}. "
+            "Wrap a source: shmfeed.Pipeline(source, batch_size, shuffle=True)."
+        )
+    view = ranks.resolve(rank, world_size)
+    supplier: Supplier
+    if workers is None or whole_number("workers", workers, 0):
+        supplier = PrivateServer(pipeline, launch.configure(None, workers, memory, name, timeout))
+    elif name is None:
+        supplier = LocalSupplier(pipeline, launch.memory_bytes(memory), launch.timeout_seconds(timeout))
+    else:
+        raise UsageError("With workers=0 there is no server for others to connect to. Leave name out, or give workers.")
+    try:
+        return Feed(supplier, view, supplier.close, rank)
+    except BaseException:
+        supplier.close()
+        raise

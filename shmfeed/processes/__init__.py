@@ -1,0 +1,1 @@
+"""What runs in the processes that hold the pipeline: the origin, templates and workers."""

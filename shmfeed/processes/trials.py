@@ -1,0 +1,98 @@
+"""What the first template finds out about the user's code, on copies, before any worker runs it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from shmfeed.batching import purity
+from shmfeed.batching.maker import Maker, Sizes
+from shmfeed.batching.makers import make_plan
+from shmfeed.errors import BudgetError, NeedsThreads
+from shmfeed.linux import processes
+from shmfeed.plan.budget import Demand
+from shmfeed.plan.summary import Plan
+from shmfeed.processes.control import Settings
+
+# Slow samples are not all made for the trial: those made in this time stand for the rest of the batch.
+TRIAL_SECONDS = 0.02
+# Before a budget is refused, so that the figure which is given holds for more than the first items.
+THOROUGH_SECONDS = 3.0
+# An object is refused once this many copies have shown the same. Randomness that we cannot seed would not last so long.
+CONFIRMATIONS = 10
+
+#: A function's result on a copy of the maker, which it may spoil. None if it crashed or hung.
+OnCopy = Callable[[Callable[[Maker], Any]], Any]
+
+
+class Findings(NamedTuple):
+    sizes: Sizes
+    #: The parts of the user's objects that changed.
+    changed: list[str]
+    #: Whether it left no thread running and nothing open, which workers would lack or share.
+    leaves_no_handles: bool
+    answers_hold: bool
+
+
+def _examine(seconds: float, maker: Maker) -> Findings:
+    maker.close_files()
+    maker.guard.keep_errors()
+    handles = processes.count_handles()
+    sizes, changed = maker.try_out(seconds)
+    if "CUDA" in str(maker.guard.last_error):
+        # The caller's use of a GPU makes it unusable in a fork, but a fresh interpreter can do without it.
+        raise NeedsThreads
+    answers_hold = all(watch.first_answer_holds() for watch in maker.batcher.watches.values())
+    maker.close_files()
+    return Findings(sizes, changed, processes.count_handles() == handles, answers_hold)
+
+
+def plan(maker: Maker, on_copy: OnCopy, settings: Settings, page_table_bytes: int) -> tuple[Plan, bool]:
+    """The plan, and whether the template itself may run the user's code."""
+    summary = partial(make_plan, maker, page_table_bytes=page_table_bytes)
+    if not maker.can_be_tried:
+        return summary(maker.measure(0), volatile=[]), False
+    findings: Findings | None = on_copy(partial(_examine, TRIAL_SECONDS))
+    if findings is None:
+        return summary(Sizes(), volatile=[]), False
+    if findings.changed or not findings.answers_hold:
+        for place, items in enumerate(maker.code.items):
+            if items.runs_code and len(items) > 1 and _depends_on_earlier_calls(partial(on_copy, partial(_probe, place))):
+                raise purity.refusal(items, "index 1 gives another item once others have been read")
+    maker.note_trial(findings.changed)
+    result = summary(findings.sizes, volatile=findings.changed)
+    try:
+        Demand.here(result, settings.workers, shared=settings.name is not None).budget(settings.memory)
+    except BudgetError:
+        thorough: Findings = on_copy(partial(_examine, THOROUGH_SECONDS)) or findings
+        result = summary(thorough.sizes, volatile=findings.changed)
+    return result, findings.leaves_no_handles
+
+
+def _probe(place: int, maker: Maker) -> list[int]:
+    """The digests of one item, with the same seeds, at three points among other calls."""
+    items = maker.code.items[place]
+    answer = partial(purity.answer, items, maker.guard, 0, 0)
+    # A first call may make a generator that the next needs seeded.
+    answer(1)
+    maker.guard.seeder.search()
+    # Many a cursor rewinds, and many an object reshuffles, at its first or its last index.
+    before, _, _, after, again = map(answer, (1, 0, len(items) - 1, 1, 1))
+    return [before, after, again]
+
+
+def _depends_on_earlier_calls(probe: Callable[[], list[int] | None]) -> bool:
+    """Whether the item changes in the same way in every copy, or at least at the same points."""
+
+    def pattern(digests: list[int]) -> list[int]:
+        return [digests.index(digest) for digest in digests]
+
+    first = probe()
+    if not first or 0 in first or len(set(first)) == 1:
+        return False
+    same_values, same_points = True, len(set(first)) < len(first)
+    for _ in range(CONFIRMATIONS - 1):
+        again = probe() or []
+        same_values, same_points = same_values and again == first, same_points and pattern(again) == pattern(first)
+        if not (same_values or same_points):
+            return False
+    return True
