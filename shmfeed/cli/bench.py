@@ -3,17 +3,21 @@
 import json
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from itertools import count
 from time import perf_counter
 from typing import Annotated, Any
 
 import typer
 
-from shmfeed import nest
+from shmfeed import launch, nest
 from shmfeed.cli import text, verdict
-from shmfeed.cli.target import Memory, Target, Timeout, private_feed, takes_target
+from shmfeed.cli.target import Memory, Target, Timeout, takes_target
 from shmfeed.client.feed import Feed
 from shmfeed.errors import BudgetError, UsageError
+from shmfeed.pipeline.pipeline import Pipeline
+from shmfeed.protocol import View
 from shmfeed.server.budget import usable_cores
 
 # Of the measured time. Batches that were made ahead, and first touches of the arena, would distort the rate.
@@ -43,7 +47,7 @@ def command(
     runs: list[dict[str, Any]] = []
     for number in counts:
         try:
-            with private_feed(pipeline, number, memory, timeout) as feed:
+            with _private_feed(pipeline, number, memory, timeout) as feed:
                 runs.append({"workers": number, **_measure(feed, seconds)})
         except BudgetError as error:
             if not runs:
@@ -59,6 +63,17 @@ def command(
     else:
         print(f"\nUse workers={chosen['workers']}: the fewest that reach {NEARLY_BEST:.0%} of the best rate.")
         print(verdict.Verdict(**chosen["verdict"]))
+
+
+@contextmanager
+def _private_feed(pipeline: Pipeline | str, workers: int | None, memory: str | None, timeout: float) -> Iterator[Feed]:
+    # What the user's code prints goes to stderr, so that it cannot get into our output.
+    server, connection = launch.spawn(launch.configure(pipeline, workers, memory, None, timeout), owned=True, stdout=2)
+    stop = partial(launch.stop, server, connection)
+    try:
+        yield Feed(connection, View(), stop)
+    finally:
+        stop()
 
 
 def _counts(listed: str | None) -> list[int]:

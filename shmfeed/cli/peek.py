@@ -1,52 +1,78 @@
 """`shmfeed peek`: the first batch, as the model would get it."""
 
-import math
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Annotated, Any
 
 import numpy as np
 import typer
 
-from shmfeed import nest
-from shmfeed.cli import text
-from shmfeed.cli.target import Memory, Target, Timeout, private_feed, takes_target
-from shmfeed.errors import UsageError, import_extra, printable
+from shmfeed import launch, nest
+from shmfeed.cli import grid, text
+from shmfeed.cli.target import Memory, Target, takes_target
+from shmfeed.errors import ShmfeedError, UsageError, printable
+from shmfeed.pipeline.pipeline import Pipeline
+from shmfeed.server.template import _load
 
-MAX_TILES = 64
-GAP = 2
-CHANNELS = (1, 3, 4)
-# Anything narrower is more likely a few features than a picture.
-LEAST_SIDE = 5
+# A longer label would set the images far apart.
+MAX_LABEL = 32
 
 
 @takes_target
 def command(
     target: Target,
     output: Annotated[
-        str | None,
-        typer.Option("--output", "-o", help="Save the batch's images as a grid, to this new PNG file."),
+        str | None, typer.Option("--output", "-o", help="Save the batch's images as a grid, to this new PNG file.")
     ] = None,
     memory: Memory = None,
-    timeout: Timeout = 300,
+    timeout: Annotated[float | None, typer.Option(help="The seconds that one call of your code may take.")] = None,
 ) -> None:
-    """Show the shapes, types and ranges of a pipeline's first batch, and save its images.
+    """Show the shapes, types and ranges of a pipeline's first batch, and save its images with labels and rows.
 
-    Data files are shuffled unless --no-shuffle is given.
+    Data files are shuffled unless --no-shuffle is given. The batch is made in this process, unless --memory or
+    --timeout sets a limit, which takes a server.
     """
-    with private_feed(target.pipeline(), None, memory, timeout) as feed:
-        batch = next(iter(feed))
-        known = feed.info.known_length and not feed.info.counts
-        steps = f"{len(feed):,}" if known else "an unknown number of"
-        structure, leaves = nest.flatten(nest.map_leaves(lambda leaf: leaf.copy(), batch))
+    with _printing_to_stderr():
+        pipeline = target.pipeline()
+        pipeline = _load(pipeline) if isinstance(pipeline, str) else pipeline
+        limits: dict[str, Any] = {
+            key: limit for key, limit in [("memory", memory), ("timeout", timeout)] if limit is not None
+        }
+        with launch.start(pipeline, workers=None if limits else 0, **limits) as feed:
+            structure, leaves = nest.flatten(nest.map_leaves(lambda leaf: leaf.copy(), next(iter(feed))))
+            known = feed.info.known_length and not feed.info.counts
+            steps = f"{len(feed):,}" if known else "an unknown number of"
     print(f"The first of {steps} batches an epoch:\n")
     paths = [f"batch{path}" for path in nest.paths(structure)]
     rows = [(path, leaf.shape, leaf.dtype, _values(leaf)) for path, leaf in zip(paths, leaves, strict=True)]
     print(text.columns([("field", "shape", "type", "values"), *rows]))
-    pictures = [images for leaf in leaves if (images := _as_images(leaf)) is not None]
+    pictures = [(images, len(leaf)) for leaf in leaves if (images := grid.as_images(leaf)) is not None]
     if output is not None:
-        _save(pictures, output)
+        if not pictures:
+            raise UsageError("No field of this batch is shaped like images, so there is nothing to save.")
+        with _printing_to_stderr():
+            captions = {count: _captions(pipeline, leaves, count) for count in {count for _, count in pictures}}
+        grid.save([(images, captions[count][: len(images)]) for images, count in pictures], output)
         print(printable(f"\nSaved the images to {output}."))
     elif pictures:
         print("\nTo see its images, add: --output grid.png")
+
+
+@contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """What the user's code prints, here or in a worker, must not get into our output."""
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def _values(leaf: Any) -> str:
@@ -63,41 +89,42 @@ def _values(leaf: Any) -> str:
     return ", ".join(parts)
 
 
-def _as_images(leaf: Any) -> Any:
-    """Its first rows as (rows, height, width, 3) uint8, or None. Other types are stretched to that."""
-    if leaf.dtype.kind not in "biuf" or leaf.ndim not in (3, 4) or not leaf.size:
-        return None
-    images = leaf[:MAX_TILES] if leaf.ndim == 4 else leaf[:MAX_TILES, :, :, None]
-    if images.shape[3] not in CHANNELS:
-        images = np.moveaxis(images, 1, 3)
-    if images.shape[3] not in CHANNELS or min(images.shape[1:3]) < LEAST_SIDE:
-        return None
-    images = images[..., :3]
-    # A mask of a few classes would look black.
-    if images.dtype != np.uint8 or images.max() < 32:
-        finite = images[np.isfinite(images)]
-        low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
-        scaled = (images.astype(np.float64) - low) / (high - low or 1) * 255
-        images = np.nan_to_num(scaled).clip(0, 255).round().astype(np.uint8)
-    return np.broadcast_to(images, (*images.shape[:3], 3))
+def _captions(pipeline: Pipeline, leaves: list[Any], count: int) -> list[str]:
+    """For each of a batch's `count` images, a line with its labels and one with its row, where those are known."""
+    labels = _labels(leaves, count, getattr(pipeline.source, "classes", None) or [])
+    lines = [[text.line(", ".join(each))[:MAX_LABEL] for each in zip(*labels, strict=True)], _rows(pipeline, count)]
+    return ["\n".join(line[index] for line in lines if line) for index in range(count)]
 
 
-def _save(pictures: list[Any], path: str) -> None:
-    """One grid for each field, side by side, so that an image and its mask have the same place in theirs."""
-    if not pictures:
-        raise UsageError("No field of this batch is shaped like images, so there is nothing to save.")
-    pillow = import_extra("PIL.Image", "images", "Saving a grid")
-    across = math.ceil(math.sqrt(max(map(len, pictures))))
-    width = sum(across * (images.shape[2] + GAP) for images in pictures)
-    height = max(math.ceil(len(images) / across) * (images.shape[1] + GAP) for images in pictures)
-    sheet, left = pillow.new("RGB", (width - GAP, height - GAP), "white"), 0
-    for images in pictures:
-        down, along = images.shape[1] + GAP, images.shape[2] + GAP
-        for index, image in enumerate(images):
-            sheet.paste(pillow.fromarray(image), (left + index % across * along, index // across * down))
-        left += across * along
-    try:
-        with open(path, "xb") as file:
-            sheet.save(file, "PNG")
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}. Give --output another path.") from None
+def _labels(leaves: list[Any], count: int, classes: list[str]) -> list[list[str]]:
+    """The text of each field that has one value for each image, or a one-hot row of the classes."""
+    fields = []
+    for leaf in leaves:
+        if leaf.shape in ((count,), (count, 1)):
+            fields.append(leaf.ravel())
+        elif leaf.shape == (count, len(classes)) and ((leaf == 1).sum(1) == 1).all() and np.isin(leaf, (0, 1)).all():
+            fields.append(leaf.argmax(1))
+    # Of several fields of whole numbers, any could be the class.
+    only_one = sum(field.dtype.kind in "iu" for field in fields) == 1
+    names = dict(enumerate(classes)) if only_one else {}
+
+    def label(value: Any) -> str:
+        if type(value) is int and value in names:
+            # Pillow's font lacks most scripts, so the number stays.
+            return f"{value} {names[value]}"
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    return [list(map(label, field.tolist())) for field in fields]
+
+
+def _rows(pipeline: Pipeline, count: int) -> list[str]:
+    """None at all, where the batch's images may not be the source's rows one by one."""
+    if pipeline.whole or len(rows := pipeline.indices(0, 0)) != count:
+        return []
+    if pipeline.on_error == "skip":
+        # A map may have made up for a skipped sample, or the whole of the first batch may have been skipped.
+        try:
+            replace(pipeline, on_error="raise").batch(0, 0)
+        except ShmfeedError:
+            return []
+    return [f"row {row}" for row in rows]

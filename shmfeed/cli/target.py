@@ -5,19 +5,15 @@ import functools
 import inspect
 import os
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal
 
 import typer
 
-from shmfeed import launch
-from shmfeed.client.feed import Feed
 from shmfeed.errors import DataError, UsageError, printable
 from shmfeed.formats.signatures import reader_of
 from shmfeed.pipeline.pipeline import Pipeline
-from shmfeed.protocol import View
 from shmfeed.sources.arrays import arrays
 from shmfeed.sources.images import images
 from shmfeed.sources.rows import Rows
@@ -164,14 +160,3 @@ def takes_target(command: Callable[..., None]) -> Callable[..., None]:
     gather.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     gather.__annotations__ = {each.name: each.annotation for each in parameters}
     return gather
-
-
-@contextmanager
-def private_feed(pipeline: Pipeline | str, workers: int | None, memory: str | None, timeout: float) -> Iterator[Feed]:
-    # What the user's code prints goes to stderr, so that it cannot get into our output.
-    server, connection = launch.spawn(launch.configure(pipeline, workers, memory, None, timeout), owned=True, stdout=2)
-    stop = functools.partial(launch.stop, server, connection)
-    try:
-        yield Feed(connection, View(), stop)
-    finally:
-        stop()
