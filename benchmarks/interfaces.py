@@ -25,7 +25,7 @@ from benchmarks.race import Contestant, Trial, alone, endless, race, streaming, 
 from benchmarks.sharing import reader, served, together
 from benchmarks.suite import Table, benchmark, number, options
 from benchmarks.workloads import filled, mapped, shuffled_rows, user_code
-from shmfeed.server.estimates import TASK_SECONDS
+from shmfeed.plan.estimates import TASK_SECONDS
 
 BACKENDS = ("tensorflow", "jax", "torch")
 

@@ -7,18 +7,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from shmfeed.batching.seeding import epoch as epoch
+    from shmfeed.batching.seeding import rng as rng
     from shmfeed.client.feed import Feed as Feed
     from shmfeed.client.feed import connect as connect
-    from shmfeed.batching.seeding import epoch as epoch
     from shmfeed.errors import BudgetError as BudgetError
     from shmfeed.errors import DataError as DataError
     from shmfeed.errors import ServerError as ServerError
     from shmfeed.errors import ShmfeedError as ShmfeedError
     from shmfeed.errors import UsageError as UsageError
     from shmfeed.errors import UserCodeError as UserCodeError
-    from shmfeed.private import start as start
     from shmfeed.pipeline import Pipeline as Pipeline
-    from shmfeed.batching.seeding import rng as rng
+    from shmfeed.private import start as start
     from shmfeed.sources.arrays import arrays as arrays
     from shmfeed.sources.images import images as images
     from shmfeed.sources.rows import rows as rows

@@ -5,6 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+# float64 holds every whole number up to this size.
+EXACT_IN_FLOAT = 2**53
+
 
 def first_altered(values: NDArray[Any], dtype: np.dtype[Any]) -> object | None:
     """The first whole number or time in an array that would have another value as `dtype`, if there is one."""

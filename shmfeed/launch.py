@@ -40,12 +40,20 @@ def timeout_seconds(timeout: float) -> float:
 
 
 def configure(
-    pipeline: Recipe | str | None, workers: int | None, memory: int | float | str | None, name: str | None, timeout: float
+    pipeline: Recipe | str | None,
+    workers: int | None,
+    memory: int | float | str | None,
+    name: str | None,
+    timeout: float,
 ) -> Settings:
     """Check the arguments, and put the pipeline where the server will find it."""
     if workers is not None and (workers := whole_number("workers", workers, 1)) > MAX_WORKERS:
         raise UsageError(f"workers={workers} is more than the limit of {MAX_WORKERS}.")
-    size, timeout, name = memory_bytes(memory), timeout_seconds(timeout), None if name is None else runtime.check_name(name)
+    size, timeout, name = (
+        memory_bytes(memory),
+        timeout_seconds(timeout),
+        None if name is None else runtime.check_name(name),
+    )
     # If stdout was closed, one of our own descriptors would get its number, and the user's prints.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
@@ -70,7 +78,9 @@ class Launched:
         ours, theirs = socket.socketpair()
         origin_end, server_end = socket.socketpair()
         self.connection, self._origin = Connection(ours, runtime.Folder(settings.folder), "The server"), 0
-        settings = replace(settings, owner=theirs.detach(), owned=owned, origin=server_end.detach() if to_fork else None)
+        settings = replace(
+            settings, owner=theirs.detach(), owned=owned, origin=server_end.detach() if to_fork else None
+        )
         arguments, environment = command(settings)
         with origin_end, server_end:
             try:

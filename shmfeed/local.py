@@ -1,4 +1,4 @@
-"""`workers=0`: the same scheduler and the same batch function, run in the caller's process when a batch is asked for."""
+"""`workers=0`: the same scheduler and batch function, run in the caller's process when a batch is asked for."""
 
 import bdb
 import mmap
@@ -217,7 +217,9 @@ class LocalSupplier:
     def stats(self) -> Stats:
         with _lock:
             self.check()
-            return self._scheduler.stats(time.monotonic(), pid=os.getpid(), origin_pid=0, template_pids=[], worker_pids=[])
+            return self._scheduler.stats(
+                time.monotonic(), pid=os.getpid(), origin_pid=0, template_pids=[], worker_pids=[]
+            )
 
     def close(self) -> None:
         if not self.closed:

@@ -21,7 +21,9 @@ class Place(NamedTuple):
     def checked(cls, epoch: int, step: int, rank: int, world_size: int) -> "Place":
         view = View(whole_number("rank", rank, 0), whole_number("world_size", world_size, 1))
         if not view.rank < view.world_size <= MAX_RANKS:
-            raise UsageError(f"rank must be below world_size, and that at most {MAX_RANKS}, not {rank} and {world_size}.")
+            raise UsageError(
+                f"rank must be below world_size, and that at most {MAX_RANKS}, not {rank} and {world_size}."
+            )
         place = cls(whole_number("epoch", epoch, 0), whole_number("step", step, 0), view)
         if max(place.epoch, place.step) >= MAX_STEPS:
             raise place.past_the_end("fewer")
@@ -34,9 +36,10 @@ class Place(NamedTuple):
 def batch(recipe: Recipe, place: Place) -> Any:
     with closing(LocalSupplier(recipe)) as supplier:
         info = supplier.info
-        if info.known_length and (place.view.world_size > 1 or not info.counts):
-            if place.step >= (steps := supplier.measure(place.view)):
-                raise place.past_the_end(steps)
+        # With several ranks, rows that are not known beforehand must be counted first.
+        needs_count = info.known_length and (place.view.world_size > 1 or not info.counts)
+        if needs_count and place.step >= (steps := supplier.measure(place.view)):
+            raise place.past_the_end(steps)
         delivery = supplier.take(supplier.open(place.view, place.epoch, place.step, repeat=False))
     if delivery.size and (made := next(delivery.series[0].batches)) is not None:
         return made

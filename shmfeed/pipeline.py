@@ -1,8 +1,6 @@
 """The Pipeline: a recipe that can also be looked into, in the caller's process."""
 
-from contextlib import closing
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
 from shmfeed.formats.array import Indices

@@ -165,9 +165,10 @@ def _require_same_first_batch(recipe: Recipe, server: Supplier) -> None:
         if not all(_agree(expected, batch) for batch in islice(ours, COMPARISONS)):
             return
     raise UsageError(
-        "Your code needs threads that a fork does not carry (as TensorFlow, JAX and polars do), so each worker loads it "
-        "afresh. There its first batch fails or is another than here: it depends on something that does not pickle "
-        "with it, such as a setting that your script changes in a module. Keep that in the object, or use workers=0."
+        "Your code needs threads that a fork does not carry (as TensorFlow, JAX and polars do), so each worker loads "
+        "it afresh. There its first batch fails, or differs from that made here: it depends on something that does "
+        "not pickle with it, such as a setting that your script changes in a module. Keep that in the object, or "
+        "use workers=0."
     )
 
 

@@ -11,8 +11,8 @@ import pytest
 from user_checks import Indexed, batches_of, epochs_of, feed_of, joined
 
 import shmfeed
+from shmfeed.batching.endless import never_ends
 from shmfeed.client import shapes
-from shmfeed.pipeline.endless import never_ends
 
 BIG = 2**62 + 1
 

@@ -208,9 +208,13 @@ class Sink:
     def _join_run(self, structure: nest.Structure, specs: list[Spec], encoded: dict[int, bytes]) -> bool:
         """Aim `_targets` at the run that such a batch belongs to, and say whether it fits."""
         # Equal dicts may list their keys, and so their leaves, in different orders.
-        if (structure, specs) == self._signature and nest.same_order(structure, (self._unlisted or self._runs[-1]).structure):
+        if (structure, specs) == self._signature and nest.same_order(
+            structure, (self._unlisted or self._runs[-1]).structure
+        ):
             return self.used + self._size <= len(self._region)
-        sizes = [aligned(len(encoded[index])) if index in encoded else size_of([spec]) for index, spec in enumerate(specs)]
+        sizes = [
+            aligned(len(encoded[index])) if index in encoded else size_of([spec]) for index, spec in enumerate(specs)
+        ]
         size = sum(sizes)
         if not self._has_room(size):
             return False

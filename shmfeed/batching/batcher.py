@@ -130,7 +130,9 @@ class Batcher:
         self.padded |= stack.ragged
         return batch
 
-    def map_rows(self, batch: Batch, epoch: int, first: int, where: Callable[[int], str], sink: Sink | None) -> Batch | None:
+    def map_rows(
+        self, batch: Batch, epoch: int, first: int, where: Callable[[int], str], sink: Sink | None
+    ) -> Batch | None:
         """map_sample on each row of a whole batch."""
         if self.recipe.map_sample is None or batch.rows() == 0:
             return batch

@@ -12,8 +12,6 @@ from shmfeed.formats.array import AnyArray
 
 MAX_FIELDS = 4096
 _NUMBERS = (int, float, complex, np.number, np.bool_)
-# float64 holds every whole number up to this size.
-_EXACT_FLOAT = 2.0**53
 # The order in which each set of pandas labels was first seen.
 _label_orders: dict[frozenset[Any], tuple[Any, ...]] = {}
 MAX_LABEL_SETS = 64
@@ -168,7 +166,7 @@ def _list_to_array(values: list[Any], pad: Any) -> AnyArray:
 
 
 def _may_be_rounded(array: AnyArray) -> bool:
-    return array.dtype == np.float64 and bool((np.abs(array) >= _EXACT_FLOAT).any())
+    return array.dtype == np.float64 and bool((np.abs(array) >= casting.EXACT_IN_FLOAT).any())
 
 
 def _refuse_rounded(value: Any) -> None:

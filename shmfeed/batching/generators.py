@@ -69,7 +69,9 @@ class Generators:
                 shard.advance()
                 shard.empty = 0 if count else shard.empty + 1
                 if shard.empty == MAX_EMPTY:
-                    raise UserCodeError(f"The generator has yielded {MAX_EMPTY:,} batches in a row with no rows. Fix it.")
+                    raise UserCodeError(
+                        f"The generator has yielded {MAX_EMPTY:,} batches in a row with no rows. Fix it."
+                    )
         except ShmfeedError as error:
             failure = error
         return Items(rows, ended, shard.digest, endless=shard.endless and not work.start), failure

@@ -3,8 +3,8 @@
 import gc
 import random
 import sys
-from functools import partial
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import partial
 from importlib import import_module
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -75,12 +75,17 @@ def as_generator(found: Any) -> HeldGenerator | None:
         return HeldGenerator(found, found.reset_from_seed, found.state.numpy, found.reset)
     if kind.__name__ == "SeedGenerator" and home.startswith("keras"):
         assign = found.state.assign
-        return HeldGenerator(found, lambda key: assign(np.array([key >> 33, 0], found.state.dtype)), found.state.numpy, assign)
+        return HeldGenerator(
+            found, lambda key: assign(np.array([key >> 33, 0], found.state.dtype)), found.state.numpy, assign
+        )
     if home.startswith(("keras", "tf_keras")) and "total_batches_seen" in attributes(found):
         # Keras's image iterators seed np.random with their `seed` plus this count of their calls.
         count = partial(setattr, found, "total_batches_seen")
         return HeldGenerator(
-            found, lambda key: count(key >> 34), lambda: (found.seed, found.total_batches_seen), lambda old: count(old[1])
+            found,
+            lambda key: count(key >> 34),
+            lambda: (found.seed, found.total_batches_seen),
+            lambda old: count(old[1]),
         )
     return None
 
@@ -159,5 +164,3 @@ def _children(holder: Any, is_imported: bool) -> Iterable[object]:
 
 def _size(container: Any) -> int:
     return next(kind for kind in (list, tuple, dict, set) if isinstance(container, kind)).__len__(container)
-
-

@@ -7,9 +7,8 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
-from shmfeed.arena.layout import NoRoom, Sink, size_of
+from shmfeed.arena.layout import NoRoom, Sink
 from shmfeed.batching import collate, objects, purity
 from shmfeed.batching.batcher import Batcher
 from shmfeed.batching.collate import Batch, Unusable

@@ -36,7 +36,11 @@ def maker_for(recipe: Recipe, workers: int, *, is_imported: bool = False) -> Mak
         return GeneratorMaker(recipe, is_imported=is_imported)
     if not recipe.whole:
         return RowMaker(recipe, workers, is_imported=is_imported)
-    return ItemMaker(recipe, is_imported=is_imported) if recipe.batch_size else WholeMaker(recipe, workers, is_imported=is_imported)
+    return (
+        ItemMaker(recipe, is_imported=is_imported)
+        if recipe.batch_size
+        else WholeMaker(recipe, workers, is_imported=is_imported)
+    )
 
 
 class IndexedMaker(Maker):
@@ -150,7 +154,10 @@ class GeneratorMaker(Maker):
 
     def __init__(self, recipe: Recipe, *, is_imported: bool) -> None:
         super().__init__(recipe, is_imported=is_imported)
-        self.batcher, self._generators = GeneratorBatcher(recipe, self.guard, self.inputs), Generators(recipe, self.guard)
+        self.batcher, self._generators = (
+            GeneratorBatcher(recipe, self.guard, self.inputs),
+            Generators(recipe, self.guard),
+        )
         self.is_cold = bool(recipe.map_sample or recipe.map_batch)
 
     def route(self, sizes: Sizes, **common: Any) -> Route:
@@ -255,7 +262,7 @@ def make_plan(maker: Maker, sizes: Sizes, *, volatile: list[str], page_table_byt
     )
     return Plan(
         info=info,
-        route=route,  # type: ignore[arg-type]
+        route=route,
         workers_have_epochs=bool(maker.code.told),
         batch_bytes=sizes.batch_bytes,
         row_bytes=sizes.row_bytes,

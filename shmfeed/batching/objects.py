@@ -12,7 +12,7 @@ import operator
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sized
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import suppress
 from datetime import date
 from enum import Enum
@@ -32,7 +32,15 @@ _CONTAINERS = (list, tuple, set, frozenset, deque, dict)
 # What these hold changes by itself, or is seeded anew for each call, and is no part of a sample.
 _MACHINERY = (
     *("shmfeed", "logging", "threading", "queue", "concurrent", "asyncio", "tempfile", "random", "numpy.random"),
-    *("multiprocessing.managers", "multiprocessing.queues", "multiprocessing.pool", "h5py", "tqdm", "tensorflow", "jax"),
+    *(
+        "multiprocessing.managers",
+        "multiprocessing.queues",
+        "multiprocessing.pool",
+        "h5py",
+        "tqdm",
+        "tensorflow",
+        "jax",
+    ),
 )
 # Up to this many entries of a container, or cells of an array, stand for one that is too large.
 SAMPLED_ENTRIES, SAMPLED_CELLS = 256, 4096
@@ -160,7 +168,9 @@ def walk(roots: dict[str, object], most: int) -> Iterator[object]:
         if id(found := queue.popleft()) not in seen:
             seen[id(found)] = found
             yield found
-            queue += [part for _, part in parts(found) if not issubclass(type(part), _SCALARS) or isinstance(part, Enum)]
+            queue += [
+                part for _, part in parts(found) if not issubclass(type(part), _SCALARS) or isinstance(part, Enum)
+            ]
 
 
 def state_of(roots: dict[str, object], effort: Effort, ignored: Collection[str] = ()) -> State:
@@ -179,7 +189,11 @@ def state_of(roots: dict[str, object], effort: Effort, ignored: Collection[str] 
                 bytes_left -= data.nbytes
                 is_one_number = data.size == 1 and data.dtype.kind in "iu"
                 state[path] = Sign(data.item() if is_one_number else _hash(data))
-                children = [(f".{name}", part) for name, part in attributes(found).items()] if isinstance(found, _CONTAINERS) else []
+                children = (
+                    [(f".{name}", part) for name, part in attributes(found).items()]
+                    if isinstance(found, _CONTAINERS)
+                    else []
+                )
             else:
                 children = parts(found)
                 state[path] = _sign_of(found, has_parts=bool(children))
@@ -197,11 +211,13 @@ def _sign_of(found: Any, *, has_parts: bool) -> Sign:
     if issubclass(kind, type):
         return Sign(found.__qualname__)
     is_builtin_iterator = kind.__module__ == "builtins" and hasattr(kind, "__next__")
-    return Sign((kind.__qualname__, operator.length_hint(found) if is_builtin_iterator else 0), None if has_parts else found)
+    return Sign(
+        (kind.__qualname__, operator.length_hint(found) if is_builtin_iterator else 0), None if has_parts else found
+    )
 
 
 def _data_of(found: Any, most_bytes: int, effort: Effort) -> np.ndarray[Any, Any] | None:
-    """Its values, or past `most_bytes` a sample of them. None where it is no array, and no long list of plain values."""
+    """Its values, or past `most_bytes` a sample of them. None unless it is an array, or a long list of plain values."""
     kind = type(found)
     if issubclass(kind, _CONTAINERS):
         return _marshalled(found, most_bytes)
@@ -226,7 +242,7 @@ def _data_of(found: Any, most_bytes: int, effort: Effort) -> np.ndarray[Any, Any
     return np.asarray(values if is_small else values.flat[:: values.size // SAMPLED_CELLS | 1])
 
 
-def _marshalled(container: Sized, most_bytes: int) -> np.ndarray[Any, Any] | None:
+def _marshalled(container: Any, most_bytes: int) -> np.ndarray[Any, Any] | None:
     base = _base_of(container)
     if (length := base.__len__(container)) <= 32:
         return None
@@ -237,7 +253,11 @@ def _marshalled(container: Sized, most_bytes: int) -> np.ndarray[Any, Any] | Non
     with suppress(ValueError):
         # Version 2 gives the same bytes every time, and writes to no entry.
         if len(marshal.dumps(sample, 2)) * length // len(sample) <= most_bytes:
-            whole = container if type(container) is base else base(dict.items(container) if base is dict else base.__iter__(container))  # type: ignore[arg-type]
+            whole = (
+                container
+                if type(container) is base
+                else base(dict.items(container) if base is dict else base.__iter__(container))
+            )
             return np.frombuffer(marshal.dumps(whole, 2), np.uint8)
     return None
 
@@ -255,7 +275,11 @@ def _hash(values: np.ndarray[Any, Any]) -> Hashable:
     if values.dtype.hasobject:
         cells = [cell if isinstance(cell, _SCALARS) else type(cell).__qualname__ for cell in values.ravel().tolist()]
         return values.shape, xxh3_64_intdigest(ascii(cells).encode())
-    return values.shape, values.dtype.str, xxh3_64_intdigest(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data)
+    return (
+        values.shape,
+        values.dtype.str,
+        xxh3_64_intdigest(np.ascontiguousarray(values).reshape(-1).view(np.uint8).data),
+    )
 
 
 def changes(before: State, after: State) -> list[str]:

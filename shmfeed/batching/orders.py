@@ -58,7 +58,7 @@ class ComputedOrder:
         """The same in the user's source, whose selection may have been sorted for reading."""
         samples, picks = self.samples(epoch, start, end), self.rows.columns[0].picks
         was_sorted = len(picks) > len(self.recipe.source.columns[0].picks)
-        return np.array(picks[0][samples] if was_sorted else samples, np.int64)  # type: ignore[index]
+        return np.array(picks[0][samples] if was_sorted else samples, np.int64)
 
     def unshuffled(self) -> "ComputedOrder":
         recipe = replace(self.recipe, shuffle=False, order=None, shuffle_window=None)

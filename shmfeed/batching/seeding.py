@@ -39,8 +39,8 @@ def epoch() -> int:
     """In your code, the epoch that is being made. Outside a feed, as when you call your map by hand, it is 0."""
     if _making.epoch is None:
         raise UsageError(
-            "With steps=, one call of a generator goes on through all epochs, and with shards or a batch_size it is not "
-            "known in which an item will end up. Call shmfeed.epoch() in map_batch, or leave steps out."
+            "With steps=, one call of a generator goes on through all epochs, and with shards or a batch_size it is "
+            "not known in which an item will end up. Call shmfeed.epoch() in map_batch, or leave steps out."
         )
     return _making.epoch
 

@@ -51,7 +51,7 @@ def _watchers(found: Any) -> Iterator[Iterator[Change | None]]:
         yield _watch_keys(found, None)
     elif isinstance(found, list | deque | set):
         yield _watch_entries(found)
-    elif isinstance(found, np.ndarray) or getattr(type(found), "is_cpu", None) and found.is_cpu:
+    elif isinstance(found, np.ndarray) or (getattr(type(found), "is_cpu", None) and found.is_cpu):
         with suppress(TypeError, RuntimeError):
             yield _watch_cells(found if isinstance(found, np.ndarray) else found.detach().numpy())
     if not isinstance(found, type) and objects.parts(found):
@@ -71,7 +71,9 @@ def _watch_keys(mapping: dict[Any, Any], only: list[str] | None) -> Iterator[Cha
 def _watch_attributes(holder: object, names: list[str]) -> Iterator[Change | None]:
     def values() -> dict[str, Any]:
         with suppress(ValueError):
-            return {name: vars(holder).get(name) if isinstance(holder, type) else getattr(holder, name) for name in names}
+            return {
+                name: vars(holder).get(name) if isinstance(holder, type) else getattr(holder, name) for name in names
+            }
         return {}
 
     before = values()

@@ -29,7 +29,11 @@ class UserCode:
             if code is not None and not any(code is known for known in self.roots.values()):
                 self.roots[name if name not in self.roots else f"{name} {len(self.roots) + 1}"] = code
         #: The objects that are told of each epoch.
-        self.told = {name: code for name, code in self.roots.items() if any(code is items.owner and user.is_told_of_epochs(code) for items in self.items)}
+        self.told = {
+            name: code
+            for name, code in self.roots.items()
+            if any(code is items.owner and user.is_told_of_epochs(code) for items in self.items)
+        }
 
     def enter_epoch(self, epoch: int, guard: Guard) -> None:
         """Take the objects from the epoch before to this one."""

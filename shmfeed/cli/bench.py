@@ -4,7 +4,6 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from itertools import count
 from time import perf_counter
 from typing import Annotated, Any
@@ -16,9 +15,9 @@ from shmfeed.cli import text, verdict
 from shmfeed.cli.target import Memory, Target, Timeout, takes_target
 from shmfeed.client.feed import Feed
 from shmfeed.errors import BudgetError, UsageError
-from shmfeed.pipeline.pipeline import Pipeline
+from shmfeed.linux.cgroups import usable_cores
+from shmfeed.pipeline import Pipeline
 from shmfeed.protocol import View
-from shmfeed.server.budget import usable_cores
 
 # Of the measured time. Batches that were made ahead, and first touches of the arena, would distort the rate.
 WARM_UP_SHARE = 0.25
@@ -68,12 +67,12 @@ def command(
 @contextmanager
 def _private_feed(pipeline: Pipeline | str, workers: int | None, memory: str | None, timeout: float) -> Iterator[Feed]:
     # What the user's code prints goes to stderr, so that it cannot get into our output.
-    server, connection = launch.spawn(launch.configure(pipeline, workers, memory, None, timeout), owned=True, stdout=2)
-    stop = partial(launch.stop, server, connection)
+    settings = launch.configure(pipeline, workers, memory, None, timeout)
+    server = launch.Launched(settings, owned=True, stdout=2)
     try:
-        yield Feed(connection, View(), stop)
+        yield Feed(server.connection, View(), server.stop)
     finally:
-        stop()
+        server.stop()
 
 
 def _counts(listed: str | None) -> list[int]:

@@ -17,8 +17,8 @@ from shmfeed.formats.detect import opened
 from shmfeed.formats.library import ThroughH5py
 from shmfeed.formats.signatures import reader_of
 from shmfeed.formats.tables.request import DoubtError, Key
-from shmfeed.pipeline.pipeline import Pipeline
-from shmfeed.pipeline.reading import MAX_HELD, leader_of
+from shmfeed.pipeline import Pipeline
+from shmfeed.plan.reading import MAX_HELD, leader_of
 from shmfeed.sources.arrays import find, infer_axes, reader
 from shmfeed.sources.column import Column
 from shmfeed.sources.images import images

@@ -5,17 +5,18 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import numpy as np
 import typer
 
-from shmfeed import launch, nest
+from shmfeed import nest
 from shmfeed.cli import grid, text
 from shmfeed.cli.target import Memory, Target, takes_target
 from shmfeed.errors import ShmfeedError, UsageError, printable
-from shmfeed.pipeline.pipeline import Pipeline
-from shmfeed.server.template import _load
+from shmfeed.pipeline import Pipeline
+from shmfeed.private import start
+from shmfeed.processes.loading import load
 
 # A longer label would set the images far apart.
 MAX_LABEL = 32
@@ -36,12 +37,12 @@ def command(
     --timeout sets a limit, which takes a server.
     """
     with _printing_to_stderr():
-        pipeline = target.pipeline()
-        pipeline = _load(pipeline) if isinstance(pipeline, str) else pipeline
+        named = target.pipeline()
+        pipeline = cast(Pipeline, load(named)) if isinstance(named, str) else named
         limits: dict[str, Any] = {
             key: limit for key, limit in [("memory", memory), ("timeout", timeout)] if limit is not None
         }
-        with launch.start(pipeline, workers=None if limits else 0, **limits) as feed:
+        with start(pipeline, workers=None if limits else 0, **limits) as feed:
             structure, leaves = nest.flatten(nest.map_leaves(lambda leaf: leaf.copy(), next(iter(feed))))
             known = feed.info.known_length and not feed.info.counts
             steps = f"{len(feed):,}" if known else "an unknown number of"

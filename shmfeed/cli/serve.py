@@ -13,7 +13,7 @@ import typer
 from shmfeed import launch, runtime
 from shmfeed.cli.target import Memory, Target, Timeout, Workers, takes_target
 from shmfeed.errors import ShmfeedError, printable
-from shmfeed.server.control import Settings
+from shmfeed.processes.control import Settings
 
 # The log of a server that crashed is evidence for a while, and then litter.
 KEEP_LOG_SECONDS = 7 * 24 * 3600
@@ -55,15 +55,15 @@ def _detach(settings: Settings) -> None:
     # It gets its name only once the server has, so that a refused start spares a running server's log.
     with tempfile.NamedTemporaryFile("ab+", suffix=".starting", dir=settings.folder) as output:
         try:
-            server, connection = launch.spawn(settings, owned=False, stdout=output, stderr=output)
+            server = launch.Launched(settings, owned=False, stdout=output, stderr=output)
         except ShmfeedError:
             output.seek(max(output.seek(0, os.SEEK_END) - SHOWN_LOG_BYTES, 0))
             sys.stderr.write(printable(output.read().decode(errors="replace")))
             raise
-        connection.close()
+        server.connection.close()
         log.unlink(missing_ok=True)
         os.link(output.name, log)
-    print(printable(f"Serving {settings.name} (pid {server.pid}). Its output goes to {log}."))
+    print(printable(f"Serving {settings.name} (pid {server.process.pid}). Its output goes to {log}."))
 
 
 def _sweep_logs(path: str) -> None:

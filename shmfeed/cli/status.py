@@ -15,6 +15,7 @@ from shmfeed import runtime
 from shmfeed.cli import text, verdict
 from shmfeed.client.feed import dial
 from shmfeed.errors import ServerError
+from shmfeed.linux import sockets
 from shmfeed.protocol import Stats
 
 CLEAR_SCREEN = "\x1b[H\x1b[J"
@@ -33,7 +34,7 @@ def command(
         while True:
             time.sleep(interval)
             before, after = after, connection.stats()
-            report = _report(name, before, after, visible=runtime.peer_of(connection.socket)[0] == after.pid)
+            report = _report(name, before, after, visible=sockets.peer_of(connection.socket)[0] == after.pid)
             shown = json.dumps(report) if as_json else _describe(report)
             if watch and not as_json:
                 shown = f"{CLEAR_SCREEN if sys.stdout.isatty() else ''}{shown}\n"

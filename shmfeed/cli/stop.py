@@ -11,6 +11,7 @@ import typer
 from shmfeed import runtime
 from shmfeed.client.feed import dial
 from shmfeed.errors import ServerError
+from shmfeed.linux import sockets
 from shmfeed.protocol import Stop
 
 
@@ -25,7 +26,7 @@ def command(
     with runtime.Folder() as folder:
         with folder.dial(name) or nullcontext() as sock:
             # The pid is 0 where the server is in another PID namespace.
-            if sock and (pid := runtime.peer_of(sock)[0]):
+            if sock and (pid := sockets.peer_of(sock)[0]):
                 _signal(sock, pid, timeout)
             else:
                 _ask(name, timeout)

@@ -13,7 +13,7 @@ import typer
 
 from shmfeed.errors import DataError, UsageError, printable
 from shmfeed.formats.signatures import reader_of
-from shmfeed.pipeline.pipeline import Pipeline
+from shmfeed.pipeline import Pipeline
 from shmfeed.sources.arrays import arrays
 from shmfeed.sources.images import images
 from shmfeed.sources.rows import Rows

@@ -15,9 +15,8 @@ import msgspec
 import zmq
 
 from shmfeed import protocol
-from shmfeed.arena import layout
 from shmfeed.client.leases import Leases
-from shmfeed.client.supplier import Delivery, Series
+from shmfeed.client.supplier import Delivery
 from shmfeed.errors import ServerError, ShmfeedError, UsageError
 from shmfeed.protocol import Answer, Channel, Failure, Info, Parcel, Starved, Stats, View, Welcome
 from shmfeed.runtime import Folder

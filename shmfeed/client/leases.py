@@ -17,8 +17,8 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from shmfeed.arena import layout
-from shmfeed.linux import memory as arena
 from shmfeed.arena.layout import AnyArray, Field, Run
+from shmfeed.linux import memory as arena
 from shmfeed.protocol import Parcel
 
 # Below this, copying a region is cheaper than mapping it copy-on-write.

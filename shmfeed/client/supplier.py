@@ -38,7 +38,9 @@ class Supplier(Protocol):
     info: Info
     #: Whether other processes may read the same batches.
     shared: bool
-    closed: bool
+
+    @property
+    def closed(self) -> bool: ...
 
     def check(self) -> None:
         """Raise if this process may not use it now."""

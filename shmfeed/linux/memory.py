@@ -1,4 +1,4 @@
-"""Shared memory. The arena is one sealed memfd: it has no name, so it needs no /dev/shm and goes with its last holder."""
+"""Shared memory. The arena is one sealed memfd: with no name, it needs no /dev/shm and goes with its last holder."""
 
 import ctypes
 import fcntl

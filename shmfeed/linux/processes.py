@@ -113,8 +113,12 @@ def count_handles() -> int:
 def readable_files() -> list[tuple[int, int]]:
     """The descriptor and flags of each regular file that is open for reading."""
     files = [descriptor for descriptor, mode in _descriptors().items() if stat.S_ISREG(mode)]
-    flags = [fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND | os.O_DIRECT) for descriptor in files]
-    return [(descriptor, flag) for descriptor, flag in zip(files, flags, strict=True) if flag & os.O_ACCMODE != os.O_WRONLY]
+    flags = [
+        fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND | os.O_DIRECT) for descriptor in files
+    ]
+    return [
+        (descriptor, flag) for descriptor, flag in zip(files, flags, strict=True) if flag & os.O_ACCMODE != os.O_WRONLY
+    ]
 
 
 def unshare_offsets(files: list[tuple[int, int]]) -> None:

@@ -56,7 +56,9 @@ class InMemory:
         def on_copy(function: Callable[[Maker], T]) -> T | None:
             return forking.in_child(lambda: function(maker), line.record, self._timeout)
 
-        self.plan, self._may_warm_up = trials.plan(maker, on_copy, settings, processes.page_table_bytes() if recipe else 0)
+        self.plan, self._may_warm_up = trials.plan(
+            maker, on_copy, settings, processes.page_table_bytes() if recipe else 0
+        )
         if self._may_warm_up:
             # What the user's code loads on first use is then loaded once, and shared.
             maker.warm_up()

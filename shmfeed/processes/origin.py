@@ -19,6 +19,7 @@ import threadpoolctl
 from numpy.lib.array_utils import byte_bounds
 
 from shmfeed.batching import objects
+from shmfeed.batching.held_generators import global_generator
 from shmfeed.batching.user_code import UserCode
 from shmfeed.errors import NeedsThreads
 from shmfeed.linux import memory, processes
@@ -99,8 +100,9 @@ def _leave_the_caller(descriptor: int) -> None:
         for number in (1, 2)
     )
     os.environ.update(ENVIRONMENT)
-    bits: Any = np.random.get_bit_generator()
-    bits.lock._at_fork_reinit()
+    # Another thread may have been drawing from it.
+    numpy_generator: Any = global_generator("numpy.random")
+    numpy_generator._bit_generator.lock._at_fork_reinit()
 
 
 def _limit_libraries() -> None:

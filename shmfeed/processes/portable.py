@@ -32,7 +32,11 @@ def is_portable(recipe: Recipe) -> bool:
     code = UserCode(recipe)
     if not code.roots:
         return True
-    if code.is_source or np.geterr() != _USUAL_ERRORS or any(column.dtype.hasobject for column in recipe.source.columns):
+    if (
+        code.is_source
+        or np.geterr() != _USUAL_ERRORS
+        or any(column.dtype.hasobject for column in recipe.source.columns)
+    ):
         return False
     found = list(objects.walk(code.roots, MAX_OBJECTS))
     return len(found) < MAX_OBJECTS and all(map(_stands_alone, found))

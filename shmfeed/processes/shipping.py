@@ -3,7 +3,6 @@
 Large arrays are written once and mapped, not read. Open HDF5 objects and memmaps travel as their file names.
 """
 
-import io
 import marshal
 import mmap
 import os
@@ -12,21 +11,20 @@ import random
 import struct
 import sys
 from contextlib import suppress
-from types import CodeType, FunctionType
+from types import CodeType
 from typing import Any, BinaryIO
 
 import cloudpickle
 import numpy as np
-from xxhash import xxh3_64
 
-from shmfeed.linux.memory import memfd
 from shmfeed.arena.space import aligned
+from shmfeed.batching import objects
+from shmfeed.batching.held_generators import GLOBAL_GENERATORS, global_generator
+from shmfeed.batching.user_code import UserCode
 from shmfeed.errors import ShmfeedError, UsageError
 from shmfeed.formats import memmap
-from shmfeed.batching import objects
-from shmfeed.batching.user_code import UserCode
+from shmfeed.linux.memory import memfd
 from shmfeed.plan.recipe import Recipe
-from shmfeed.batching.held_generators import GLOBAL_GENERATORS, global_generator
 
 _SIZE = struct.Struct("<Q")
 MAX_SEARCH_DEPTH = 12

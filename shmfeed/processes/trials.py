@@ -56,7 +56,11 @@ def plan(maker: Maker, on_copy: OnCopy, settings: Settings, page_table_bytes: in
         return summary(Sizes(), volatile=[]), False
     if findings.changed or not findings.answers_hold:
         for place, items in enumerate(maker.code.items):
-            if items.runs_code and len(items) > 1 and _depends_on_earlier_calls(partial(on_copy, partial(_probe, place))):
+            if (
+                items.runs_code
+                and len(items) > 1
+                and _depends_on_earlier_calls(partial(on_copy, partial(_probe, place)))
+            ):
                 raise purity.refusal(items, "index 1 gives another item once others have been read")
     maker.note_trial(findings.changed)
     result = summary(findings.sizes, volatile=findings.changed)

@@ -18,7 +18,7 @@ from shmfeed.batching.progress import RECORD, call_in
 from shmfeed.errors import ForkError, ServerError
 from shmfeed.linux import memory, processes
 from shmfeed.plan.summary import Plan
-from shmfeed.plan.tasks import CloseRun, Done, Grant, NeedRoom, Task
+from shmfeed.plan.tasks import CloseRun, Done, NeedRoom, Task
 from shmfeed.processes import control
 from shmfeed.processes.control import BOX_SIZE, DUMP_OFFSET, Born, Examine, Fork, Ready, Reaped, Settings, Stuck
 from shmfeed.server.dispatcher import NO_CALL
@@ -176,7 +176,9 @@ class Crew:
                 "or its order has randomness of its own. Restart."
             )
         if not self._scheduler.accepts_hooks(template.epoch, ready.digest):
-            for worker in [worker for worker in self.workers.values() if worker.epoch == template.epoch and worker.ready]:
+            for worker in [
+                worker for worker in self.workers.values() if worker.epoch == template.epoch and worker.ready
+            ]:
                 self._bury(worker, blameless=True)
 
     def _do_without_forks(self) -> None:
@@ -244,7 +246,9 @@ class Crew:
             raise ServerError(f"A process of the server {cause} while it {doing}. Its output may say more.")
         if process.slot is not None:
             how = f"{cause}.\n\n" + box[DUMP_OFFSET:].rstrip(b"\0").decode(errors="replace")
-            self._scheduler.dispatcher.lost(process.slot, call_in(box), how.strip(), hung=process.condemned, blameless=blameless)
+            self._scheduler.dispatcher.lost(
+                process.slot, call_in(box), how.strip(), hung=process.condemned, blameless=blameless
+            )
         elif self.templates.get(process.epoch) is process:
             del self.templates[process.epoch]
         return None

@@ -8,13 +8,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from shmfeed.errors import BudgetError, ServerError, ShmfeedError, UserCodeError
+from shmfeed.plan.budget import Budget
 from shmfeed.plan.estimates import Estimate
 from shmfeed.plan.keys import Stage
 from shmfeed.plan.planner import Context, Steps
 from shmfeed.plan.regions import Job, Regions
 from shmfeed.plan.tasks import AnyWork, Call, CloseRun, Done, Grant, Task, Usage
 from shmfeed.protocol import Failure
-from shmfeed.plan.budget import Budget
 from shmfeed.server.placing import Placer
 from shmfeed.server.roster import Assignment, Roster, Worker
 from shmfeed.server.stream import Limits, Stream
@@ -139,7 +139,10 @@ class Dispatcher:
             if place == 0 and not blameless:
                 deaths[call] += 1
                 if call != NO_CALL and deaths[call] >= (HANG_TRIES if hung else TRIES):
-                    self._fatal_calls = [*self._fatal_calls, (call, f"it lost {deaths[call]} workers in a row. The last {how}")]
+                    self._fatal_calls = [
+                        *self._fatal_calls,
+                        (call, f"it lost {deaths[call]} workers in a row. The last {how}"),
+                    ]
             if job.parts and assignment.part is not None:
                 job.parts.note_lost(assignment.part)
                 self._review_parts(job)
@@ -162,7 +165,9 @@ class Dispatcher:
             return
         if parts.overflowed:
             job.regions.vacate(job)
-        elif not parts.unstarted and (failure := next((done.failure for done in parts.results() if done.failure), None)):
+        elif not parts.unstarted and (
+            failure := next((done.failure for done in parts.results() if done.failure), None)
+        ):
             self._finish(job, Done(failure=failure))
 
     def _finish(self, job: Job, done: Done) -> None:
@@ -289,7 +294,9 @@ class Dispatcher:
             stream.abort(error)
         self._has_news = True
 
-    def _assign(self, worker: Worker, stream: Stream, job: Job, steps: Steps | None, within: int, *, is_short: bool) -> None:
+    def _assign(
+        self, worker: Worker, stream: Stream, job: Job, steps: Steps | None, within: int, *, is_short: bool
+    ) -> None:
         offset, size, part = job.offset or 0, job.size, None
         work: AnyWork = steps.work if steps and steps.work else job.work
         if (parts := job.parts) and parts.unstarted:

@@ -164,7 +164,11 @@ class Server:
             for stream in scheduler.streams:
                 if stream.queue and not stream.stopped:
                     self.crew.template(stream.queue[-1].epoch)
-        told = [self._notify(peer, peer.client.take_notices()) for peer in self.peers[:] if peer.client and peer.client.notices]
+        told = [
+            self._notify(peer, peer.client.take_notices())
+            for peer in self.peers[:]
+            if peer.client and peer.client.notices
+        ]
         return all(told)
 
     def _look_at(self, door: Door) -> None:

@@ -6,12 +6,12 @@ needed next. And any result can be made again, so that batch may take the region
 """
 
 from shmfeed.errors import BudgetError
+from shmfeed.plan.budget import Budget
 from shmfeed.plan.estimates import Estimate
 from shmfeed.plan.parts import Parts
 from shmfeed.plan.planner import Context
 from shmfeed.plan.regions import Job
 from shmfeed.plan.tasks import MakeBatches
-from shmfeed.plan.budget import Budget
 from shmfeed.server.roster import Roster
 from shmfeed.server.stream import Limits, Stream
 
@@ -26,7 +26,10 @@ class Placer:
         self._budget, self._context, self._roster, self._streams = budget, context, roster, streams
         plan = budget.demand.plan
         room = budget.largest_batch // (2 * budget.workers + 2)
-        self.batch_estimate, self.row_estimate = Estimate(plan.batch_bytes, plan.batch_seconds, room), Estimate(plan.row_bytes)
+        self.batch_estimate, self.row_estimate = (
+            Estimate(plan.batch_bytes, plan.batch_seconds, room),
+            Estimate(plan.row_bytes),
+        )
         self._is_first_batch = True
         #: The stream that last evicted inputs. Two at once would only evict each other's.
         self._evictor: Stream | None = None

@@ -4,9 +4,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from shmfeed.plan.budget import Budget
 from shmfeed.plan.regions import Job
 from shmfeed.plan.tasks import Usage, Work
-from shmfeed.plan.budget import Budget
 
 # After this many tasks with no sleep, workers are taken never to sleep.
 AWAKE_TASKS = 32

@@ -13,10 +13,10 @@ from itertools import count
 
 from shmfeed import protocol
 from shmfeed.errors import ShmfeedError, UsageError, UserCodeError
+from shmfeed.plan.budget import Budget
 from shmfeed.plan.planner import Start, Steps
 from shmfeed.plan.regions import Job
 from shmfeed.protocol import Answer, ClientStats, Failure, Notice, Parcel, Starved, Stats, View
-from shmfeed.plan.budget import Budget
 from shmfeed.server.dispatcher import Dispatcher
 from shmfeed.server.stream import Limits, Stream
 from shmfeed.server.witnesses import Witnesses
@@ -115,7 +115,11 @@ class Scheduler:
         return True
 
     def _open(self, client: Client, number: int, start: Start) -> Stream | None:
-        if number in client.streams or start.view.rank >= start.view.world_size or max(start.epoch, start.step) > protocol.MAX_STEPS:
+        if (
+            number in client.streams
+            or start.view.rank >= start.view.world_size
+            or max(start.epoch, start.step) > protocol.MAX_STEPS
+        ):
             raise protocol.Misuse
         if len(client.streams) >= MAX_STREAMS:
             error = UsageError(f"{MAX_STREAMS} iterators of this feed are open at once. Let go of the old ones.")
@@ -212,7 +216,9 @@ class Scheduler:
     def _parcel(self, client: Client, stream: int, steps: Steps) -> Parcel:
         job, skipped = steps.job, list(steps.skipped)
         if job is None or job.done is None or steps.work is None:
-            return Parcel(stream, steps.epoch, steps.step, ends_epoch=steps.ends_epoch, skipped=skipped, failure=steps.failure)
+            return Parcel(
+                stream, steps.epoch, steps.step, ends_epoch=steps.ends_epoch, skipped=skipped, failure=steps.failure
+            )
         done, wanted = job.done, steps.work.span.count
         if not done.count:
             return Parcel(stream, steps.epoch, steps.step, skipped=skipped, failure=done.failure)
@@ -262,7 +268,9 @@ class Scheduler:
             by_view.setdefault(start.view, []).append((start.epoch * steps + stream.planner.step, stream))
         gap = CATCH_UP_SECONDS * len(self.dispatcher.roster.workers) / max(self._placer.batch_estimate.seconds, 1e-6)
         rivals = (places for places in by_view.values() if len(places) > 1)
-        return [stream for places in rivals for at, stream in places if any(0 < other - at < gap for other, _ in places)]
+        return [
+            stream for places in rivals for at, stream in places if any(0 < other - at < gap for other, _ in places)
+        ]
 
     # ---- Looking at it
 
@@ -271,7 +279,9 @@ class Scheduler:
         jobs = (job for client in self.clients for job in client.held.values())
         return [(job.offset, job.offset + job.size) for job in jobs if job.offset is not None]
 
-    def stats(self, now: float, *, pid: int, template_pids: list[int], worker_pids: list[int], origin_pid: int) -> Stats:
+    def stats(
+        self, now: float, *, pid: int, template_pids: list[int], worker_pids: list[int], origin_pid: int
+    ) -> Stats:
         totals, spaces = self.dispatcher.totals, (self._context.batches.space, self._context.inputs.space)
         return Stats(
             pid=pid,
@@ -293,7 +303,9 @@ class Scheduler:
             disk_seconds=totals.disk_seconds,
             decode_seconds=totals.decode_seconds,
             user_seconds=totals.user_seconds,
-            transport_seconds=max(totals.seconds - totals.disk_seconds - totals.decode_seconds - totals.user_seconds, 0),
+            transport_seconds=max(
+                totals.seconds - totals.disk_seconds - totals.decode_seconds - totals.user_seconds, 0
+            ),
             clients=[_client_stats(client, now) for client in self.clients],
         )
 

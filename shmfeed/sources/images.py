@@ -63,6 +63,7 @@ class Images(Array):
 
     def __init__(self, files: ImageFiles, label: str, size: tuple[int, int], mode: str) -> None:
         self.files, self.path, self.label, self.mask = files, files.root, label, mode == "mask"
+        self.table_bytes = files.nbytes
         self.open = masks.open_mask if self.mask else decoding.Picture
         sampled, heap_bytes, types, self.rare_formats = self._sampled_rows(), 0, [], False
         headers.pillow()

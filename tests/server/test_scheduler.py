@@ -8,10 +8,10 @@ import msgspec
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-
-from shmfeed import protocol
 from shmfeed.pipeline.work import Block, Cut, Done, Grant, Item, Plan, Pull
 from shmfeed.server.budget import Budget, least_window
+
+from shmfeed import protocol
 from shmfeed.server.dispatcher import Respawn
 from shmfeed.server.scheduler import Scheduler
 

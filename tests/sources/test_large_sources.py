@@ -10,7 +10,7 @@ from support import arena_memory, as_bytes, private_memory
 
 import shmfeed
 from shmfeed.formats import packed
-from shmfeed.pipeline.reading import arrange
+from shmfeed.plan.reading import arrange
 
 LAYOUTS = {"contiguous": {}, "gzip": {"chunks": (2, 64), "compression": "gzip"}, "lzf": {"compression": "lzf"}}
 

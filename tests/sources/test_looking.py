@@ -14,7 +14,7 @@ from PIL import Image
 
 import shmfeed
 from shmfeed.linux import disk
-from shmfeed.pipeline.reading import arrange
+from shmfeed.plan.reading import arrange
 from shmfeed.storage import files
 
 X = np.arange(40 * 6, dtype="f4").reshape(40, 6)

@@ -10,7 +10,7 @@ from array_checks import array_of, assert_reads, names_in, read
 import shmfeed
 from shmfeed.formats.contiguous import Contiguous
 from shmfeed.formats.unpack import unpacked
-from shmfeed.pipeline.reading import arrange
+from shmfeed.plan.reading import arrange
 
 FORMATS = ["NETCDF3_CLASSIC", "NETCDF3_64BIT_OFFSET", "NETCDF3_64BIT_DATA", "NETCDF4_CLASSIC", "NETCDF4"]
 RAW = np.arange(-20, 43).reshape(7, 3, 3)

@@ -11,14 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shmfeed.casting import EXACT_IN_FLOAT
 from shmfeed.errors import DataError
 from shmfeed.formats.array import AnyArray, Indices
 from shmfeed.formats.tables.request import Key, Request
 from shmfeed.formats.tables.spelling import MISSING, NOT_NUMERIC, NUMERIC, Spelling, characters, matches
 
 TEXT = np.dtype(object)
-# float64 holds every integer below this.
-EXACT = 2**53
 _PLAIN = r"(?i)^-?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|inf|infinity|nan)$"
 
 
@@ -169,7 +168,7 @@ class Values:
         for marker in self.markers if values.dtype.kind in "iuf" else ():
             values = np.where(values == marker, np.nan, values) if marker in values else values
         if not self.large and exact is not None and values.dtype in (np.int64, np.uint64, np.float64):
-            for place in np.flatnonzero((values >= EXACT) | (values <= -EXACT)).tolist():
+            for place in np.flatnonzero((values >= EXACT_IN_FLOAT) | (values <= -EXACT_IN_FLOAT)).tolist():
                 digits = str(exact[place].as_py())
                 # What is written with an exponent is a float already.
                 if not digits.strip("-.0123456789") and int(Decimal(digits)) != float(digits):

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from shmfeed.pipeline.work import Plan
 
 from shmfeed import protocol
-from shmfeed.pipeline import window
-from shmfeed.pipeline.permutation import Permutation
-from shmfeed.pipeline.shares import Share
-from shmfeed.pipeline.work import Plan
+from shmfeed.plan import window
+from shmfeed.plan.permutation import Permutation
+from shmfeed.plan.shares import Share
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 keys = st.integers(0, 2**64 - 1)
