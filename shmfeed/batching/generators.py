@@ -1,6 +1,6 @@
 """Runs the user's generators. A shard is one call of the function, kept alive in one worker between tasks."""
 
-import logging
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -135,10 +135,12 @@ class Generators:
             self._guard.seeder.match_twins()
             shard.endless = others_wait and never_ends(shard.iterator)
         elif shard.position == SUSPICIOUS_LENGTH and others_wait and not (shard.endless or work.shard or work.epoch):
-            logging.getLogger("shmfeed").warning(
-                "shmfeed: %d of %d shards wait until another ends, and the first has not after %d batches. If they are "
-                "endless, give shmfeed.generator(fn, shards=..., steps=N), or those are never read.",
-                *(shards - OPEN_SHARDS, shards, SUSPICIOUS_LENGTH),
+            # Not logged, since the handlers in a fork may lead nowhere.
+            print(
+                f"shmfeed: {shards - OPEN_SHARDS} of {shards} shards wait until another ends, and the first has not "
+                f"after {SUSPICIOUS_LENGTH} batches. If they are endless, give "
+                "shmfeed.generator(fn, shards=..., steps=N), or those are never read.",
+                file=sys.stderr,
             )
 
     def _call(self, work: Generate) -> Iterator[Any]:

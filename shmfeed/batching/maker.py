@@ -50,6 +50,7 @@ class Maker:
 
     def __init__(self, recipe: Recipe, *, is_imported: bool) -> None:
         self.recipe, self.code, self.inputs = recipe, UserCode(recipe), Inputs()
+        self.code.refuse_running_generators()
         self.guard = Guard(recipe.seed, Seeder(self.code.all, is_imported=is_imported))
         #: The epoch up to which the hooks have run.
         self.epoch = 0

@@ -1,9 +1,11 @@
 """The user's code in a pipeline: what it is, and its epoch hooks."""
 
+from types import FunctionType, GeneratorType
 from typing import Any
 
+from shmfeed.batching import objects
 from shmfeed.batching.guard import Guard, Unlocated
-from shmfeed.errors import UserCodeError
+from shmfeed.errors import UsageError, UserCodeError
 from shmfeed.plan.keys import Stage
 from shmfeed.plan.recipe import Recipe
 from shmfeed.sources import user
@@ -34,6 +36,16 @@ class UserCode:
             for name, code in self.roots.items()
             if any(code is items.owner and user.is_told_of_epochs(code) for items in self.items)
         }
+
+    def refuse_running_generators(self) -> None:
+        """Each worker would go through a copy of its own."""
+        for name, code in self.roots.items():
+            for step, part in objects.parts(code) if isinstance(code, FunctionType) else ():
+                if isinstance(part, GeneratorType):
+                    raise UsageError(
+                        f"{name}{step} draws from a generator object, of which each worker would have a copy. Make it "
+                        "inside the function that uses it, as in shmfeed.generator(lambda: gen(args))."
+                    )
 
     def enter_epoch(self, epoch: int, guard: Guard) -> None:
         """Take the objects from the epoch before to this one."""

@@ -22,7 +22,7 @@ BATCHES = 3
 LEAST_BATCH = 64 << 10
 # With `workers=None`, tasks that sleep may get this many workers, paid for by this part of the spare memory.
 SLEEPING_WORKERS = 32
-GROWTH_SHARE = 1 / 4
+GROWTH_SHARE = 1 / 3
 
 
 def in_mib(size: int) -> str:

@@ -101,8 +101,10 @@ class GeneratorPlanner(PhasedPlanner):
         return [_Shard(number, deque([self._want(number, 0, 0)])) for number in islice(self._unopened, how_many)]
 
     def _extend(self, shard: _Shard) -> None:
+        if not 0 < len(shard.groups) < SHARD_DEPTH:
+            return
         work, done = shard.groups[-1].work, shard.groups[-1].done
-        if done and done.items and not (done.ended or done.failure) and len(shard.groups) < SHARD_DEPTH:
+        if done and done.items and not (done.ended or done.failure):
             assert isinstance(work, Generate)
             shard.groups.append(self._want(shard.number, work.start + done.count, done.items.digest))
 
@@ -111,27 +113,30 @@ class GeneratorPlanner(PhasedPlanner):
             self._ended = True
             return False
         shard = self._shards[0]
+        if not shard.groups:
+            # It has ended, and the next takes its turn.
+            self._shards.popleft()
+            self._shards.extendleft(self._open(1))
+            return True
         job = shard.groups[0]
-        if job.done is None:
+        if (done := job.done) is None:
             return False
-        if (items := job.done.items) and shard.used < job.done.count:
-            slices, rows = [(job.tag, 0, 1)], [items.rows[shard.used]]
+        if done.items and shard.used < done.count:
+            slices, rows = [(job.tag, 0, 1)], [done.items.rows[shard.used]]
             self.context.inputs.want_again([job])
             self._enter(Phase.of(next(self._phase_numbers), self._reach, slices, rows, shard.used), [job])
             shard.used += 1
             self._shards.rotate(-1)
-            if items.endless and shard.used == 1:
+            if done.items.endless and shard.used == 1:
                 self._extra_shards += 1
                 self._shards.extend(self._open(1))
-        elif job.done.failure:
-            raise job.done.failure.error()
-        else:
+        elif done.failure:
+            raise done.failure.error()
+        # At once, since a group that waited for its shard's next turn would keep its room for a whole round.
+        if shard.used == done.count and not done.failure:
             self._extend(shard)
             self.context.inputs.drop([shard.groups.popleft()])
             shard.used = 0
-            if not shard.groups:
-                self._shards.popleft()
-                self._shards.extendleft(self._open(1))
         return True
 
     def _span(self, count: int) -> Span:
@@ -163,7 +168,7 @@ class GeneratorPlanner(PhasedPlanner):
         return None if total is None else self.route.share(total, self.start.view).steps
 
     def awaited(self) -> list[Job]:
-        return [self._shards[0].groups[0]] if self._shards else []
+        return list(islice(self._shards[0].groups, 1)) if self._shards else []
 
     def upcoming(self) -> Iterable[Job]:
         by_depth: list[list[Job]] = [[] for _ in range(SHARD_DEPTH)]

@@ -162,7 +162,7 @@ class Server:
         if scheduler.plan.workers_have_epochs:
             # The hooks then run while the workers finish the epoch before.
             for stream in scheduler.streams:
-                if stream.queue and not stream.stopped:
+                if stream.queue and not stream.stopped and stream.queue[-1].epoch - 1 in self.crew.templates:
                     self.crew.template(stream.queue[-1].epoch)
         told = [
             self._notify(peer, peer.client.take_notices())

@@ -45,7 +45,9 @@ class Roster:
         #: Those that are on a short task with none to follow, longest first.
         self.finishing: dict[Worker, None] = {}
         self.tasks = 0
+        #: The worker of each shard that is open, by run and shard. A shard goes back to the same one in each epoch.
         self._homes: dict[tuple[int, int], Worker] = {}
+        self._by_shard: dict[int, Worker] = {}
         self._awake_tasks = AWAKE_TASKS
         self._asleep_seconds = self._cpu_seconds = 0.0
         self._heap_bytes = 1
@@ -73,14 +75,14 @@ class Roster:
         return next(iter(self.finishing), None) if may_queue else None
 
     def _home_for(self, home: tuple[int, int]) -> Worker | None:
-        if worker := self._homes.get(home):
+        if worker := self._by_shard.get(home[1]):
             return worker if worker.ready and not worker.assignments else None
         # A shard cannot move without being replayed, so it waits for a worker that has the fewest.
         fewest = 0 if self.vacancies else min(worker.homes for worker in self.workers)
         return next((worker for worker in reversed(self.idle) if worker.homes == fewest), None)
 
     def has_home(self, work: Work) -> bool:
-        return work.home in self._homes
+        return work.home is not None and work.home[1] in self._by_shard
 
     def provide_for(self, epochs: list[int]) -> list[Worker]:
         """The workers to start, so that jobs of those epochs have one each. They replace idle ones, or are added."""
@@ -116,7 +118,7 @@ class Roster:
         self.tasks += 1
         home = assignment.job.work.home
         if home and home not in self._homes and not self._by_epoch:
-            self._homes[home] = worker
+            self._homes[home] = self._by_shard[home[1]] = worker
             worker.homes += 1
 
     def note_done(self, worker: Worker, usage: Usage) -> Assignment:
