@@ -19,7 +19,7 @@ from shmfeed.errors import ForkError, ShmfeedError, UsageError
 from shmfeed.local import LocalSupplier, undo_hooks
 from shmfeed.plan.recipe import Recipe, whole_number
 from shmfeed.processes import shipping
-from shmfeed.processes.control import Settings
+from shmfeed.processes.control import Settings, loaded_frameworks
 from shmfeed.processes.portable import is_portable
 from shmfeed.protocol import Stats, View
 
@@ -52,7 +52,8 @@ class PrivateServer:
             with suppress(ForkError):
                 return launch.Launched(settings, owned=True, to_fork=recipe)
         self._needs_threads = True
-        server = launch.Launched(replace(settings, pipeline=shipping.ship(recipe), shelved=True), owned=True)
+        settings = replace(settings, pipeline=shipping.ship(recipe), pickled=True, frameworks=loaded_frameworks())
+        server = launch.Launched(settings, owned=True)
         try:
             _require_same_first_batch(recipe, server.connection)
         except BaseException:

@@ -4,7 +4,7 @@ import gc
 import random
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from importlib import import_module
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -110,11 +110,19 @@ def _bit_seeder(bits: Any) -> Callable[[int], None]:
 def _held_by_libraries(reachable: list[object]) -> Iterator[object]:
     """The globals and class attributes of each installed package that user code reaches into."""
     packages = {_module_of(each).partition(".")[0] for each in reachable} - _NOT_SEARCHED - sys.stdlib_module_names
-    for name in sorted(name for name in list(sys.modules) if name.partition(".")[0] in packages):
-        names = getattr(sys.modules[name], "__dict__", {})
+    packages.discard("__main__")
+    modules = module_names(len(sys.modules)).split() if packages else []
+    for name in (name for name in modules if name.partition(".")[0] in packages):
+        names = getattr(sys.modules.get(name), "__dict__", {})
         if names.get("__file__") and not is_users_file(names["__file__"]):
             for value in list(names.values()):
                 yield from vars(value).values() if issubclass(type(value), type) else (value,)
+
+
+@lru_cache(1)
+def module_names(count: int) -> str:
+    """Sorted, and kept as one text: going through a framework's 4,000 would unshare 10 MB of a fork's pages."""
+    return " ".join(sorted(sys.modules))
 
 
 def _module_of(found: Any) -> str:

@@ -1,5 +1,6 @@
 """Seeds every generator that user code might draw from, so that forked workers do not repeat each other."""
 
+import os
 import random
 import sys
 from collections.abc import Hashable, Iterable, Iterator
@@ -63,7 +64,7 @@ class Seeder:
 
     def __init__(self, roots: Iterable[object], *, is_imported: bool = False) -> None:
         self._roots, self._is_imported = list(roots), is_imported
-        self._is_new_worker = False
+        self._tensorflow_is_due = False
         self._held: list[HeldGenerator] = []
         #: For each generator, the place in that list of the first of its twins.
         self._numbers: list[int] = []
@@ -91,7 +92,10 @@ class Seeder:
         _making.epoch = number
 
     def begin_worker(self) -> None:
-        self._is_new_worker = True
+        """Every worker would otherwise draw the same numbers from the C library, and from TensorFlow."""
+        # Doing it for each call would add a tenth to the cost of a cheap sample.
+        processes.libc.srand(int.from_bytes(os.urandom(4)) >> 1)
+        self._tensorflow_is_due = True
 
     @contextmanager
     def preserving(self) -> Iterator[None]:
@@ -113,9 +117,11 @@ class Seeder:
 
     def seed(self, key: int) -> None:
         _seed_globals(key)
-        if self._is_new_worker:
-            self._is_new_worker = False
-            _seed_once(key)
+        if self._tensorflow_is_due and (eager := sys.modules.get("tensorflow.python.eager.context")):
+            # Doing it for each call would rewind every tf.function, which would then always draw the same.
+            self._tensorflow_is_due = False
+            if eager.context_safe() and eager.global_seed() is not None:
+                sys.modules["tensorflow"].random.set_seed(int.from_bytes(os.urandom(4)) >> 1)
         for place, held in enumerate(self._held):
             held.seed(xxh3_64_intdigest(key.to_bytes(8), self._numbers[place]))
 
@@ -138,13 +144,3 @@ def _seed_globals(key: int) -> None:
     if (keras_state := sys.modules.get(_KERAS_STATE)) is not None:
         # Keras makes another when it is next needed, from `random`.
         keras_state.set_global_attribute("global_seed_generator", None)
-
-
-def _seed_once(key: int) -> None:
-    """Every worker would otherwise draw the same numbers from these two."""
-    # Doing it for each call would add a tenth to the cost of a cheap sample.
-    processes.libc.srand(key >> 33)
-    # Doing it for each call would rewind every tf.function, which would then always draw the same.
-    eager = sys.modules.get("tensorflow.python.eager.context")
-    if eager and eager.context_safe() and eager.global_seed() is not None:
-        sys.modules["tensorflow"].random.set_seed(key >> 33)

@@ -69,7 +69,7 @@ def status(pid: int) -> list[str]:
 
 
 def is_deadlocked(pid: int) -> bool:
-    """Whether every thread of a descendant waits, with no time limit, for another of the same process."""
+    """Whether every thread of a descendant waits for another of the same process."""
 
     def waits() -> list[str] | None:
         seen = []
@@ -77,7 +77,9 @@ def is_deadlocked(pid: int) -> bool:
             if "futex" not in (thread / "wchan").read_text():
                 return None
             _, _, operation, _, timeout, *_ = (thread / "syscall").read_text().split()
-            if not int(operation, 16) & FUTEX_PRIVATE or int(timeout, 16):
+            # JAX waits for its threads in short turns, by an operation that Python and the C library never time.
+            is_endless = not int(timeout, 16) or int(operation, 16) == FUTEX_PRIVATE
+            if not (int(operation, 16) & FUTEX_PRIVATE and is_endless):
                 return None
             seen.append((thread / "schedstat").read_text())
         return seen

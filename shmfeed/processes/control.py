@@ -1,6 +1,7 @@
 """How a server is configured, and what it says to its processes apart from tasks."""
 
 import mmap
+import sys
 
 import msgspec
 
@@ -12,7 +13,7 @@ from shmfeed.protocol import Failure, Message
 BOX_SIZE = max(16384, mmap.ALLOCATIONGRANULARITY)
 DUMP_OFFSET = 64
 
-#: For every process that runs the pipeline. A fork of the caller also sets its loaded libraries to the same effect.
+#: For every process that runs the pipeline. A fork of the caller sets the libraries that it has loaded, where it can.
 ENVIRONMENT = {
     # Workers are the parallelism, and a native thread pool would not survive a fork.
     **{f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "NUMBA", "BLOSC")},
@@ -28,9 +29,15 @@ ENVIRONMENT = {
     "HDF5_USE_FILE_LOCKING": "FALSE",
     # The order of a set of strings is then the same in a replaced template.
     "PYTHONHASHSEED": "0",
+    # A copy of 4 MiB or more, as of a batch into the arena, then bypasses the cache that the user's code works in.
+    "GLIBC_TUNABLES": "glibc.cpu.x86_non_temporal_threshold=0x400000",
     # Workers leave without flushing.
     "PYTHONUNBUFFERED": "1",
 }
+
+
+def loaded_frameworks() -> tuple[str, ...]:
+    return tuple(name for name in ("tensorflow", "jax", "torch", "keras") if name in sys.modules)
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -44,7 +51,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     #: Or else a socket to the origin, which has the pipeline already.
     origin: int | None = None
     #: Whether each worker loads the pipeline itself, since its code needs threads that a fork does not carry.
-    shelved: bool = False
+    pickled: bool = False
+    #: Those that the template then imports for all of them.
+    frameworks: tuple[str, ...] = ()
     #: A connected socket that is told when the server is ready, and whether the server ends when it closes.
     owner: int | None = None
     owned: bool = False

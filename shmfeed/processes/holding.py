@@ -7,7 +7,6 @@ imported the framework, and each worker loads its own.
 
 import gc
 import os
-import sys
 from collections.abc import Callable
 from importlib import import_module
 from typing import NamedTuple, TypeVar
@@ -20,10 +19,9 @@ from shmfeed.linux import cgroups, memory, processes
 from shmfeed.plan.recipe import Recipe
 from shmfeed.plan.summary import Plan
 from shmfeed.processes import forking, loading, shipping, trials, worker
-from shmfeed.processes.control import Settings
+from shmfeed.processes.control import Settings, loaded_frameworks
 
 T = TypeVar("T")
-FRAMEWORKS = ("tensorflow", "jax", "torch", "keras")
 
 
 def _maker(recipe: Recipe, settings: Settings, line: forking.Line, *, is_imported: bool = False) -> Maker:
@@ -85,7 +83,7 @@ class Loaded(NamedTuple):
 
     digest: int
     plan: Plan | None = None
-    frameworks: list[str] | tuple[()] = ()
+    frameworks: tuple[str, ...] = ()
 
 
 class Pickled:
@@ -93,6 +91,8 @@ class Pickled:
         self._settings, self._line, self._epoch = settings, line, 0
         self._failure: ShmfeedError | None = None
         self._descriptor = memory.memfd("pipeline")
+        for name in settings.frameworks:
+            import_module(name)
         loaded = self._in_child(self._prepare)
         assert loaded.plan is not None
         self.plan, self.digest = loaded.plan, loaded.digest
@@ -112,7 +112,7 @@ class Pickled:
         digest = _run_hooks(maker, range(1), self._settings.timeout)
         _pickle(maker, self._descriptor)
         plan, _ = trials.plan(maker, lambda function: function(self._unpickle()), self._settings, 0)
-        return Loaded(digest, plan, [name for name in FRAMEWORKS if name in sys.modules])
+        return Loaded(digest, plan, loaded_frameworks())
 
     def _unpickle(self) -> Maker:
         recipe, first_order = shipping.unpack(self._descriptor)

@@ -19,7 +19,7 @@ import threadpoolctl
 from numpy.lib.array_utils import byte_bounds
 
 from shmfeed.batching import objects
-from shmfeed.batching.held_generators import global_generator
+from shmfeed.batching.held_generators import global_generator, module_names
 from shmfeed.batching.user_code import UserCode
 from shmfeed.errors import NeedsThreads
 from shmfeed.linux import memory, processes
@@ -37,6 +37,7 @@ _retired: list[object] = []
 def fork_origin(recipe: Recipe, settings: Settings, descriptor: int) -> int:
     """Returns its pid. `descriptor` is its socket to the server."""
     _flush()
+    module_names(len(sys.modules))
     if torch := sys.modules.get("torch"):
         # This waits for a thread that is drawing numbers, whose lock would stay taken in the fork.
         torch.default_generator.get_state()

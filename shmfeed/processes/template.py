@@ -23,7 +23,7 @@ def serve_first(line: forking.Line, settings: Settings, recipe: Recipe | None = 
     """As the template of epoch 0. With no `recipe`, it loads the one that the settings name."""
     processes.keep_heap()
     try:
-        holder = Pickled(settings, line) if settings.shelved else InMemory(settings, line, recipe)
+        holder = Pickled(settings, line) if settings.pickled else InMemory(settings, line, recipe)
     except ShmfeedError as error:
         return line.send(Ready(failure=Failure.of(error)))
     ready = Ready(holder.plan, holder.digest)

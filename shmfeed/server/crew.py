@@ -183,12 +183,12 @@ class Crew:
 
     def _do_without_forks(self) -> None:
         """The user's code waits for threads that were left behind by a fork."""
-        if self.origin or self._settings.shelved:
+        if self.origin or self._settings.pickled:
             raise ForkError(
                 "Your code waits for a thread or a GPU that its worker does not have, such as a thread pool that was "
                 "started before the worker was. Start it on first use, inside __getitem__ or the map."
             )
-        self._settings = msgspec.structs.replace(self._settings, shelved=True)
+        self._settings = msgspec.structs.replace(self._settings, pickled=True)
         for template in self.templates.values():
             self._kill(template)
         self.templates.clear()
@@ -296,7 +296,7 @@ class Crew:
                     os.kill(process.pid, signal.SIGUSR2)
         elif process.pid and self.origin:
             self.origin.link.send(Examine(process.pid))
-        elif process.pid and not self._settings.shelved and processes.is_deadlocked(process.pid):
+        elif process.pid and not self._settings.pickled and processes.is_deadlocked(process.pid):
             self._do_without_forks()
 
     def _allowance(self, process: Process) -> float:

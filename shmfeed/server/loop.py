@@ -13,7 +13,7 @@ import msgspec
 
 from shmfeed import protocol, runtime
 from shmfeed.errors import ServerError, ShmfeedError
-from shmfeed.linux import memory, sockets
+from shmfeed.linux import memory, processes, sockets
 from shmfeed.plan.budget import Demand
 from shmfeed.plan.summary import Plan
 from shmfeed.processes.control import Settings
@@ -116,6 +116,7 @@ class Server:
 
     def _open_doors(self) -> None:
         self.serving = True
+        processes.trim_heap()
         if self.owner:
             self.poller.remove(self.owner.fileno())
             self._admit(self.owner)

@@ -26,6 +26,9 @@ MAX_STREAMS = 256
 SLOW_BYTES_A_SECOND = 500e6
 # A job that is this few seconds of work behind another is favoured, so that they come to share their batches.
 CATCH_UP_SECONDS = 3.0
+# Taking a batch that is ready takes less than this.
+WAIT_SECONDS = 0.0003
+LEAST_AHEAD_BYTES = 4 << 20
 MANY_TASKS, MAX_SPARE_SECONDS = 12, 0.002
 # With no worker but the caller, nothing is made before it is asked for.
 ON_DEMAND = Limits(1, 0, 0, 0, crowded=False, fills_reserve=False, reads_ahead=False)
@@ -64,6 +67,8 @@ class Scheduler:
         self._timeout, self._began, self._on_demand = timeout, now, on_demand
         self._served = self._bytes_served = self._skipped = 0
         self._region_numbers = count(1)
+        #: How far each stream is to be ahead of its client. It grows whenever a client has had to wait.
+        self._ahead_bytes = LEAST_AHEAD_BYTES
 
     # ---- Events from clients. Those from workers go to the dispatcher.
 
@@ -108,6 +113,9 @@ class Scheduler:
             client.since = now
         else:
             client.waited += took.waited
+            # The first batches of an epoch may have been late however far ahead they were asked for.
+            if took.waited > WAIT_SECONDS and parcel.step > len(self.dispatcher.roster.workers):
+                self._ahead_bytes = min(self._ahead_bytes * 9 // 8 + parcel.size // 2, self.budget.arena)
         self._served += parcel.count
         self._bytes_served += parcel.size
         for samples, _ in parcel.skipped:
@@ -193,12 +201,15 @@ class Scheduler:
             room = budget.largest_batch // max(len(self.streams), 2)
         else:
             room = budget.arena - budget.window if is_slow else budget.largest_batch
+        # A model that is the bottleneck needs no more than a batch from each worker, and one at hand.
+        size = max(estimate.size, 1)
+        wanted = max(self._ahead_bytes // size, workers + 1)
         return Limits(
-            group=estimate.group,
+            group=min(estimate.group, 1 << max((wanted // (workers + 1)).bit_length() - 1, 0)),
             least_groups=1 if self.shared else 2,
             # For each worker, one that it is making, one that comes next, and where they are small one that is made.
             most_groups=(3 if is_slow else 2) * workers + 2,
-            most_batches=room // max(estimate.size, 1),
+            most_batches=min(room // size, wanted),
             crowded=room < 2 * workers * estimate.size,
             fills_reserve=is_slow and not self.shared,
         )
