@@ -81,6 +81,9 @@ class Maker:
     def close_run(self, run: int | None) -> None:
         """Close the generators of that run, or of all."""
 
+    def list_first_order(self) -> None:
+        """Call the user's `order` for epoch 0, if there is one."""
+
     def close_files(self) -> None:
         """Those that built-in readers keep open. A later read opens them again."""
 

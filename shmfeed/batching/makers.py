@@ -60,6 +60,9 @@ class IndexedMaker(Maker):
     def plan_fields(self) -> dict[str, Any]:
         return {"scratch_bytes": self.reading.scratch_bytes, "held_bytes": self.order.held_bytes}
 
+    def list_first_order(self) -> None:
+        len(self.order)
+
     def close_files(self) -> None:
         self.reading.close()
 

@@ -17,11 +17,20 @@ FUTEX_PRIVATE = 128
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 libc = ctypes.CDLL(None)
+# Called with the interpreter's lock held.
+_fork = ctypes.PyDLL(None, use_errno=True).fork
 
 
 def adopt_orphans() -> None:
     """Descendants whose parent has died become our children, so that none is left as a zombie."""
     libc.prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def bare_fork() -> int:
+    """A fork with none of Python's handlers, which write to 0.5 MB of pages. Only for one thread, and no user code."""
+    if (pid := _fork()) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return int(pid)
 
 
 def reap() -> Iterator[tuple[int, int]]:

@@ -27,14 +27,10 @@ LOOK_SECONDS = 0.2
 class Line(Channel[Any]):
     """A process's socket to the server, and its black box."""
 
-    current: "Line | None" = None
-
     def __init__(self, descriptor: int, box: int | None = None) -> None:
         os.set_inheritable(descriptor, False)
         super().__init__(socket.socket(fileno=descriptor), TO_CHILD)
         self.box, self.record = box, mmap.mmap(-1 if box is None else box, BOX_SIZE)
-        Line.current = self
-        self.send(Born(os.getpid()))
 
     def send(self, message: object) -> None:
         self.socket.sendall(frame(message))
@@ -45,10 +41,20 @@ class Line(Channel[Any]):
         self.socket.close()
 
 
+#: This process's own, once it has one.
+_own: list[Line] = []
+
+
+def connect(descriptor: int, box: int | None = None) -> Line:
+    _own[:] = [line := Line(descriptor, box)]
+    line.send(Born(os.getpid()))
+    return line
+
+
 def _hang_up_in_child() -> None:
     """A process that the user's code forks must not keep the socket open, or this one's death would go unseen."""
-    if Line.current:
-        Line.current.socket.close()
+    for line in _own:
+        line.socket.close()
 
 
 os.register_at_fork(after_in_child=_hang_up_in_child)
@@ -59,8 +65,8 @@ def run_and_exit(function: Callable[[], object]) -> NoReturn:
     try:
         function()
     except NeedsThreads:
-        if Line.current:
-            Line.current.send(Stuck())
+        for line in _own:
+            line.send(Stuck())
     except (EOFError, ConnectionError):
         pass  # The server has let go of this process.
     except BaseException:
@@ -69,10 +75,10 @@ def run_and_exit(function: Callable[[], object]) -> NoReturn:
         os._exit(0)
 
 
-def fork(files: list[tuple[int, int]] | None = None) -> int:
+def fork(files: list[tuple[int, int]] | None = None, *, bare: bool = False) -> int:
     """As `os.fork`, but the child can use its files, thread pools and proxies. `files` are `readable_files()`."""
     pools = _thread_pools()
-    if pid := os.fork():
+    if pid := processes.bare_fork() if bare and threading.active_count() == 1 else os.fork():
         return pid
     try:
         processes.unshare_offsets(processes.readable_files() if files is None else files)
@@ -103,7 +109,7 @@ class Child(NamedTuple):
     descriptor: int
 
 
-def fork_on_request(line: Line) -> Child:
+def fork_on_request(line: Line, *, has_user_code: bool = True) -> Child:
     """Serve the server's requests for ever. It returns only in each child, so no epoch deepens the stack."""
 
     def reap(*_: object) -> None:
@@ -121,10 +127,10 @@ def fork_on_request(line: Line) -> Child:
                 line.send(Stuck())
             continue
         own, box, other = (line.descriptors.pop(0) for _ in range(3))
-        if not fork(files):
+        if not fork(files, bare=not has_user_code):
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             line.close()
-            return Child(order, Line(own, box), other)
+            return Child(order, connect(own, box), other)
         for descriptor in (own, box, other):
             os.close(descriptor)
 

@@ -40,8 +40,8 @@ def _run_hooks(maker: Maker, epochs: range, timeout: float) -> int:
     for epoch in epochs:
         with forking.time_limit(timeout):
             maker.enter_epoch(epoch)
-            # Listing the first order is the user's code too.
-            maker.identity() if epoch == 0 and maker.recipe.order else None
+            if epoch == 0:
+                maker.list_first_order()
     return objects.digest(objects.state_of(maker.code.told, objects.THOROUGH))
 
 
@@ -49,7 +49,7 @@ class InMemory:
     def __init__(self, settings: Settings, line: forking.Line, recipe: Recipe | None) -> None:
         self._timeout = settings.timeout
         self._maker = maker = _maker(recipe, settings, line) if recipe else _load(settings, line)
-        self.digest = _run_hooks(maker, range(1), self._timeout)
+        self.digest, self.has_user_code = _run_hooks(maker, range(1), self._timeout), bool(maker.code.roots)
 
         def on_copy(function: Callable[[Maker], T]) -> T | None:
             return forking.in_child(lambda: function(maker), line.record, self._timeout)
@@ -87,6 +87,8 @@ class Loaded(NamedTuple):
 
 
 class Pickled:
+    has_user_code = True
+
     def __init__(self, settings: Settings, line: forking.Line) -> None:
         self._settings, self._line, self._epoch = settings, line, 0
         self._failure: ShmfeedError | None = None

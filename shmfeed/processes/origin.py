@@ -73,7 +73,7 @@ def _serve(recipe: Recipe, settings: Settings, descriptor: int) -> None:
     _leave_the_caller(descriptor)
     processes.adopt_orphans()
     try:
-        child = forking.fork_on_request(forking.Line(descriptor))
+        child = forking.fork_on_request(forking.connect(descriptor))
     except (EOFError, ConnectionError):
         # The server has ended, and the kernel is killing all the rest.
         return processes.wait_for_children(EXIT_SECONDS)

@@ -31,9 +31,10 @@ def serve_first(line: forking.Line, settings: Settings, recipe: Recipe | None = 
         # A collection in a worker would otherwise write to every object that it inherits.
         gc.freeze()
         gc.enable()
-        processes.trim_heap() if ready.plan else None
+        if ready.plan:
+            processes.trim_heap()
         line.send(ready)
-        order, line, descriptor = forking.fork_on_request(line)
+        order, line, descriptor = forking.fork_on_request(line, has_user_code=holder.has_user_code)
         if order.is_worker:
             return worker.work(holder.maker(), line, descriptor, settings)
         os.close(descriptor)
@@ -45,7 +46,7 @@ def main() -> None:
     """As a fresh interpreter. Its arguments are the settings, and the descriptors that come with a Fork."""
     settings, (own, box, tether) = msgspec.json.decode(sys.argv[1], type=Settings), map(int, sys.argv[2:])
     processes.die_with(tether)
-    forking.run_and_exit(lambda: serve_first(forking.Line(own, box), settings))
+    forking.run_and_exit(lambda: serve_first(forking.connect(own, box), settings))
 
 
 if __name__ == "__main__":

@@ -23,8 +23,8 @@ from shmfeed.linux import memory, processes
 from shmfeed.plan.recipe import Recipe
 from shmfeed.plan.tasks import CloseRun, Done, Grant, MakeBatches, NeedRoom, Span, Task
 from shmfeed.processes import forking
-from shmfeed.processes.control import DUMP_OFFSET, TO_CHILD, Ready, Settings
-from shmfeed.protocol import Channel, frame
+from shmfeed.processes.control import DUMP_OFFSET, Ready, Settings
+from shmfeed.protocol import frame
 from shmfeed.sources.column import Column
 from shmfeed.sources.rows import Rows
 from shmfeed.storage.files import StoredFile
@@ -68,13 +68,21 @@ def rehearse(*, with_code: bool) -> None:
     stored = Contiguous(StoredFile.at(f"/proc/self/fd/{descriptor}"), "", 0, (rows, 128), np.dtype("u1"))
     recipe = Recipe((Rows.of(Column.of([stored])), np.arange(rows)), 8, shuffle=True)
     maker = maker_for(replace(recipe, map_batch=lambda *batch: batch) if with_code else recipe, 1)
-    maker.attach(memoryview(bytearray(1 << 15)), lambda _: None, lambda _: False)
     ours, theirs = socket.socketpair()
-    with ours, theirs, closing(processes.Gauges()) as gauges:
-        channel, meter = Channel(theirs, TO_CHILD), Meter(gauges)
+    with (
+        ours,
+        closing(forking.Line(theirs.detach(), os.dup(descriptor))) as line,
+        closing(processes.Gauges()) as gauges,
+    ):
+        maker.attach(memory.attach(descriptor), lambda _: None, lambda _: False)
+        maker.guard.report_to(line.record)
+        maker.guard.seeder.begin_worker()
+        meter = Meter(gauges)
         for step in range(12):
-            ours.sendall(frame(Task(MakeBatches(step // 6, Span(step // 6, step * 16, 8, 8, 2)), 0, 1 << 15)))
-            frame(meter.run(maker, channel.next()))
+            ours.sendall(frame(Task(MakeBatches(step // 6, Span(step // 6, step * 16, 8, 8, 2)), 1 << 19, 1 << 15)))
+            processes.is_readable(line.socket.fileno(), 0)
+            line.send(meter.run(maker, line.next()))
+        line.send(Ready())
     os.close(descriptor)
 
 

@@ -27,6 +27,7 @@ from shmfeed.server.scheduler import Scheduler
 
 # Deaths in a row before a process is ready, after which it is not bad luck.
 MAX_FAILED_BOOTS = 12
+MAX_IDLE_DEATHS = 200
 MIN_BOOT_SECONDS = 10
 # A process that has been silent for this long is looked at. One that is stopped or deadlocked is not waited for.
 SILENT_SECONDS = 0.25
@@ -62,7 +63,7 @@ class Crew:
         self._scheduler: Scheduler | None = None
         self._interpreters: list[subprocess.Popen[bytes]] = []
         self._exits: dict[int, int] = {}
-        self._failed_boots, self._boot_seconds = 0, 0.0
+        self._failed_boots, self._idle_deaths, self._boot_seconds = 0, 0, 0.0
         # The kernel kills every template and worker when our end of this pipe closes.
         self._tether, self._our_end = os.pipe()
         processes.adopt_orphans()
@@ -143,7 +144,7 @@ class Crew:
     def _hear(self, process: Process, message: Any) -> None:
         scheduler, slot, kind = self._scheduler, process.slot, type(message)
         if kind is Done and scheduler and slot is not None:
-            process.tasks -= 1
+            process.tasks, self._idle_deaths = process.tasks - 1, 0
             process.since, process.condemned = time.monotonic() if process.tasks else None, False
             scheduler.dispatcher.done(slot, message)
         elif kind is NeedRoom and scheduler and slot is not None:
@@ -241,6 +242,10 @@ class Crew:
         # A process that never came up may only have lost its parent.
         if process.pid and not process.ready:
             self._failed_boots += 1
+        if process.ready and not process.tasks and process.slot is not None and not blameless:
+            self._idle_deaths += 1
+            if self._idle_deaths > MAX_IDLE_DEATHS + len(self.workers):
+                raise ServerError(f"Workers keep dying before they get a task. The last {cause}. See their output.")
         if self._scheduler is None or self._failed_boots > (1 if process.condemned else MAX_FAILED_BOOTS):
             doing = "ran an epoch hook" if process.epoch and process.slot is None else "loaded the pipeline"
             raise ServerError(f"A process of the server {cause} while it {doing}. Its output may say more.")
