@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from shmfeed.pipeline.work import Plan
 
 from shmfeed import protocol
 from shmfeed.plan import window
@@ -57,11 +56,9 @@ def test_the_window_gives_every_row_once_from_an_unbroken_life(blocks, width, ke
 @given(st.integers(1, 8), st.integers(1, 9), st.integers(0, 200), st.integers(0, 20), st.booleans())
 def test_ranks_have_equal_steps_every_row_once_and_no_empty_batch(world, size, extra, base, drop_last):
     total = base + world * (size if drop_last else 1) + extra
-    info = protocol.Info({}, size, True, False, None, False, False, False, True, {})
-    plan = Plan(info, "direct", 0, drop_last, False, total)
-    shares = [Share(plan, total, protocol.View(rank, world, base)) for rank in range(world)]
+    shares = [Share(total, protocol.View(rank, world, base), size, drop_last=drop_last) for rank in range(world)]
     assert len({share.steps for share in shares}) == 1
-    cuts = [share.cut(0, step, 1) for step in range(shares[0].steps) for share in shares]
-    assert all(1 <= cut.size <= size + 1 for cut in cuts)
+    spans = [share.span(0, step, 1) for step in range(shares[0].steps) for share in shares]
+    assert all(1 <= span.size <= size + 1 for span in spans)
     end = total - (total - base) % (size * world) * drop_last
-    assert [row for cut in cuts for row in range(cut.start, cut.end)] == list(range(base, end))
+    assert [row for span in spans for row in range(span.start, span.end)] == list(range(base, end))

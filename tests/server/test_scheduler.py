@@ -8,11 +8,27 @@ import msgspec
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-from shmfeed.pipeline.work import Block, Cut, Done, Grant, Item, Plan, Pull
-from shmfeed.server.budget import Budget, least_window
 
 from shmfeed import protocol
-from shmfeed.server.dispatcher import Respawn
+from shmfeed.plan.blocks import BlockRoute
+from shmfeed.plan.budget import Budget, Demand
+from shmfeed.plan.generating import GeneratorRoute
+from shmfeed.plan.items import ItemRoute
+from shmfeed.plan.planner import Route
+from shmfeed.plan.summary import Plan
+from shmfeed.plan.tasks import (
+    CloseRun,
+    DecodeBlock,
+    Done,
+    Generate,
+    Items,
+    JoinParts,
+    LoadItem,
+    MakeBatches,
+    MakePart,
+    Usage,
+)
+from shmfeed.server.dispatcher import Spawn
 from shmfeed.server.scheduler import Scheduler
 
 UNIT, BLOCKS, ROWS, LARGEST = 4, 12, 5, 1024
@@ -36,42 +52,46 @@ class Machine(RuleBasedStateMachine):
         hooked=st.booleans(),
         slow=st.booleans(),
         workers=st.integers(1, 4),
+        may_grow=st.booleans(),
     )
-    def begin(self, route, shared, hooked, slow, workers):
-        total, hooked = TOTAL if route in ("direct", "blocks") else None, hooked and route in ("direct", "items")
-        info = protocol.Info({}, UNIT, route != "generator", total is None, None, False, False, hooked, False, {})
+    def begin(self, route, shared, hooked, slow, workers, may_grow):
+        common = {"seed": 0, "batch_size": UNIT, "drop_last": False, "input_bytes": 256, "keeps_inputs": slow}
+        hooked = hooked and route in ("direct", "items")
+        self.route = route = {
+            "direct": Route(total=TOTAL, **common),
+            "blocks": BlockRoute(total=TOTAL, width=3, block_rows=array("q", [ROWS] * BLOCKS).tobytes(), **common),
+            "items": ItemRoute(total=None, width=3, items=BLOCKS, **common),
+            "generator": GeneratorRoute(total=None, shards=2, **common),
+        }[route]
+        info = protocol.Info({}, UNIT, True, route.total is None, None, False, False, hooked, False, {})
         plan = Plan(
-            info, route, 0, False, False, total, blocks=2 if route == "generator" else BLOCKS,
-            window=3 * (route in ("blocks", "items")),
-            block_rows=array("q", [ROWS] * BLOCKS * (route == "blocks")).tobytes(),
-            block_bytes=256, keep_blocks=slow, divisible=slow, batch_bytes=64, row_bytes=64, batch_seconds=float(slow),
+            info=info, route=route, workers_have_epochs=hooked, divisible=slow,
+            batch_bytes=64, row_bytes=64, batch_seconds=float(slow),
         )  # fmt: skip
-        self.budget = Budget(0, workers, 0, 0 if route == "direct" else min(least_window(plan), 256 * 8), LARGEST)
-        self.scheduler = Scheduler(plan, self.budget, shared=shared, timeout=300)
+        demand, window = Demand(plan, workers, shared, cores=2, limit=1 << 40), min(route.least_window(64), 256 * 8)
+        self.budget = Budget(demand, 1 << 30, workers, workers + 3 * may_grow, window, LARGEST)
+        self.scheduler = Scheduler(self.budget, timeout=300, now=0.0)
         self.dispatcher, self.shared, self.slow = self.scheduler.dispatcher, shared, slow
         self.clients = [self.scheduler.join(0) for _ in range(3 if shared else 1)]
-        self.readers, self.tasks, self.leases, self.numbers = [], {}, {}, 0
-        self.starting = list(range(workers))
+        self.readers, self.leases, self.numbers, self.starting = [], {}, 0, []
+        #: By slot, the task under way and those behind it.
+        self.tasks = {}
         self.memory = [None] * (self.budget.arena // 64)
+        #: The items that generators have handed over, unless that was lost with a worker.
+        self.generated, self.may_replay = set(), shared
+        self.settle()
 
     def cells(self, offset, size):
         return range(offset // 64, (offset + size) // 64)
 
     def settle(self):
         self.scheduler.advance(0.0)
-        for command in self.dispatcher.commands:
-            if isinstance(command, Respawn):
+        for command in self.dispatcher.take_commands():
+            if isinstance(command, Spawn):
                 self.starting.append(command.slot)
-            elif isinstance(command.message, Grant):
-                task, size = self.tasks[command.slot]
-                offset = command.message.offset
-                self.tasks[command.slot] = (
-                    msgspec.structs.replace(task, offset=offset or 0, size=size * (offset is not None)),
-                    None,
-                )
-            else:
-                self.tasks[command.slot] = command.message, 0
-        for _, notice in self.scheduler.notices:
+            elif not isinstance(command.message, CloseRun):
+                self.tasks.setdefault(command.slot, deque()).append(command.message)
+        for notice in [notice for client in self.clients for notice in client.take_notices()]:
             (reader,) = (reader for reader in self.readers if reader.number == notice.stream)
             if isinstance(notice, protocol.Starved):
                 reader.starved = True
@@ -83,11 +103,9 @@ class Machine(RuleBasedStateMachine):
                         notice,
                         [self.memory[c] for c in self.cells(notice.offset, notice.size)],
                     )
-        self.dispatcher.commands.clear()
-        self.scheduler.notices.clear()
 
     def request(self, client, request):
-        self.scheduler.request(client, request, 1.0)
+        (self.scheduler.took if isinstance(request, protocol.Took) else self.scheduler.request)(client, request, 1.0)
         self.settle()
 
     def release(self, client, region):
@@ -98,6 +116,7 @@ class Machine(RuleBasedStateMachine):
     def open(self, client, epoch, step):
         if len(self.readers) < 4:
             self.numbers += 1
+            self.may_replay |= bool(self.readers)
             self.readers.append(Reader(self.clients[client % len(self.clients)], self.numbers, epoch, step))
             self.request(self.readers[-1].client, protocol.Open(self.numbers, protocol.View(), epoch, step, False))
 
@@ -118,45 +137,55 @@ class Machine(RuleBasedStateMachine):
             self.starting.remove(slot)
             self.dispatcher.ready(slot)
             return self.settle()
-        task, asked = self.tasks[slot]
-        work, extra = task.work, {}
-        for block, offset in [*task.offsets.items(), *((block, held.offset) for block, held in task.held.items())]:
-            assert self.memory[offset // 64] in (("block", block), ("pull",))
-        if isinstance(work, Cut):
-            starts = [work.start + index * work.stride for index in range(work.count)]
-            results = [(("part",), 64)] if task.part else [((work.epoch, start), size_of(start)) for start in starts]
-            assert all(self.memory[held.offset // 64] == ("part",) for held in task.parts) or asked is None
-        elif isinstance(work, Pull):
-            results = [(("pull",), 256)] * min(work.count, BLOCKS // 2 - work.start)
-            extra["ended"] = len(results) < work.count
+        task = self.tasks[slot][0]
+        work, ended = task.work, False
+        for tag, stored in task.inputs.items():
+            assert self.memory[stored.offset // 64] in (("block", tag), ("items",))
+        if isinstance(work, MakePart):
+            results = [(("part",), 64)]
+        elif isinstance(work, MakeBatches | JoinParts):
+            span = work.span if isinstance(work, MakeBatches) else work.whole.span
+            starts = [span.start + index * span.stride for index in range(span.count)]
+            results = [((span.epoch, start), size_of(start)) for start in starts]
+            assert all(self.memory[part.offset // 64] == ("part",) for part in getattr(work, "parts", ()))
+        elif isinstance(work, Generate):
+            results = [(("items",), 256)] * min(work.count, BLOCKS // 2 - work.start)
+            ended = len(results) < work.count
         else:
-            results = [(("block", work.index), 256 if isinstance(work, Block) else 64 * (1 + work.index % 4))]
-        if results and results[0][1] > task.size and asked is not None:
-            self.tasks[slot] = task, results[0][1]
-            self.dispatcher.need(slot, results[0][1])
-            return self.settle()
+            results = [(("block", work.index), 256 if isinstance(work, DecodeBlock) else 64 * (1 + work.index % 4))]
+        if results and results[0][1] > task.size:
+            offset = self.dispatcher.need_room(slot, results[0][1]).offset
+            task = msgspec.structs.replace(task, offset=offset or 0, size=0 if offset is None else results[0][1])
+            self.tasks[slot][0] = task
+            self.no_region_has_two_writers_or_changes_while_leased()
         used = count = 0
         for label, size in results:
             if used + size > task.size:
-                extra["ended"] = False
+                ended = False
                 break
             self.memory[(task.offset + used) // 64 : (task.offset + used + size) // 64] = [label] * (size // 64)
             used, count = used + size, count + 1
+        if isinstance(work, Generate):
+            items = {(work.run, work.shard, work.start + index) for index in range(count)}
+            assert self.may_replay or not items & self.generated, "a generator was replayed"
+            self.generated |= items
         largest = max((size for _, size in results[: count + 1]), default=0)
-        extra["rows"] = [ROWS] * count * isinstance(work, Item | Pull)
-        del self.tasks[slot]
-        self.dispatcher.done(slot, Done(count, used, largest, seconds=(float(self.slow), 0, 0, 0), **extra))
+        items = Items([ROWS] * count, ended) if isinstance(work, LoadItem | Generate) else None
+        self.tasks[slot].popleft()
+        if not self.tasks[slot]:
+            del self.tasks[slot]
+        usage = Usage(float(self.slow), asleep_seconds=float(self.slow))
+        self.dispatcher.done(slot, Done(count, used, largest, usage=usage, items=items))
         return self.settle()
 
     @precondition(lambda self: self.tasks)
     @rule(which=st.integers(0, 9))
     def kill_a_worker(self, which):
         slot = list(self.tasks)[which % len(self.tasks)]
-        task, _ = self.tasks.pop(slot)
+        task, self.may_replay = self.tasks.pop(slot)[0], True
         for cell in self.cells(task.offset, task.size):
             self.memory[cell] = "torn"
         self.dispatcher.lost(slot, (0, 0, 0), "died")
-        self.starting.append(slot)
         self.settle()
 
     @precondition(lambda self: self.leases)
@@ -195,9 +224,9 @@ class Machine(RuleBasedStateMachine):
             assert (parcel.epoch, parcel.step) == (reader.epoch, reader.step)
             if parcel.region in self.leases:
                 self.check(reader, parcel)
-            assert not parcel.last or reader.step + parcel.count == TOTAL // UNIT
+            assert not parcel.ends_epoch or reader.step + parcel.count == TOTAL // UNIT
             reader.epoch, reader.step = (
-                (reader.epoch + 1, 0) if parcel.last else (reader.epoch, reader.step + parcel.count)
+                (reader.epoch + 1, 0) if parcel.ends_epoch else (reader.epoch, reader.step + parcel.count)
             )
             untaken = {parcel.region for other in self.readers for parcel in other.inbox}
             held = sum(
@@ -207,7 +236,7 @@ class Machine(RuleBasedStateMachine):
             )
             keep = hold and not parcel.reserved and held <= parcel.share
             released = [parcel.region] if not keep and self.leases.pop(parcel.region, None) else []
-            self.request(reader.client, protocol.Took(reader.number, released, 0.0))
+            self.request(reader.client, protocol.Took(reader.number, released, float(order % 2)))
         return None
 
     def check(self, reader, parcel):
@@ -216,9 +245,10 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def no_region_has_two_writers_or_changes_while_leased(self):
-        writing = [(task.offset, task.offset + task.size) for task, _ in self.tasks.values() if task.size]
+        tasks = [task for queued in self.tasks.values() for task in queued]
+        writing = [(task.offset, task.offset + task.size) for task in tasks if task.size]
         reading = {(parcel.offset, parcel.offset + parcel.size) for _, parcel, _ in self.leases.values()}
-        reading |= {(offset, offset + 256) for task, _ in self.tasks.values() for offset in task.offsets.values()}
+        reading |= {(stored.offset, stored.offset + stored.size) for task in tasks for stored in task.inputs.values()}
         spans = sorted([*writing, *reading])
         assert all(one[1] <= other[0] for one, other in pairwise(spans))
         assert all(low >= 0 and high <= self.budget.arena for low, high in spans)
@@ -229,11 +259,12 @@ class Machine(RuleBasedStateMachine):
         if hasattr(self, "scheduler"):
             for client in self.clients:
                 self.scheduler.leave(client)
+            self.leases.clear()
             while self.tasks:
                 self.work(0)
-            for store in (self.scheduler.commons.batches, self.scheduler.commons.blocks):
-                assert not any(job.wanted or job.pins or job.running for job in store.jobs.values())
-                assert store.space.used == sum(job.extent for job in store.jobs.values())
+            for regions in (self.dispatcher.context.batches, self.dispatcher.context.inputs):
+                assert not any(job.wanted or job.readers or job.makers for job in regions.jobs.values())
+                assert regions.space.used == sum(job.size for job in regions.jobs.values())
 
 
 TestScheduler = Machine.TestCase
