@@ -16,7 +16,7 @@ from pathlib import Path
 import shmfeed
 from benchmarks.suite import BENCHMARKS, Table, options
 
-MODULES = ["contiguous", "user_code", "formats", "sharing", "faults", "interfaces", "matrix"]
+MODULES = ["contiguous", "user_code", "forks", "formats", "sharing", "faults", "interfaces", "matrix"]
 
 
 def parse() -> argparse.Namespace:

@@ -2,7 +2,7 @@
 
 import weakref
 
-from shmfeed.batching import objects
+from shmfeed.batching import snapshots
 from shmfeed.batching.user_code import UserCode
 from shmfeed.errors import UsageError
 
@@ -18,19 +18,19 @@ class Changes:
         self._is_shared = False
         _watched.add(self)
 
-    def _state_now(self) -> objects.State:
-        return objects.state_of(self._code.roots, objects.THOROUGH, self._volatile)
+    def _state_now(self) -> snapshots.Snapshot:
+        return snapshots.take(self._code.roots, snapshots.THOROUGH, self._volatile)
 
     @staticmethod
     def note_new_feed(code: UserCode) -> None:
         for other in list(_watched):
             if {*map(id, code.roots.values())} & {*map(id, other._code.roots.values())}:
-                other._is_shared |= bool(objects.changes(other._state, other._state_now()))
+                other._is_shared |= bool(snapshots.changes(other._state, other._state_now()))
 
     def before(self, epoch: int) -> str | None:
         """A part that the workers have in an older state, now that a pass over that epoch begins."""
         state = self._state_now()
-        changed = [path for path in objects.changes(self._state, state) if not self._is_epoch(path, state, epoch)]
+        changed = [path for path in snapshots.changes(self._state, state) if not self._is_epoch(path, state, epoch)]
         if not changed:
             self._state, self._is_shared = state, False
             return None
@@ -44,7 +44,7 @@ class Changes:
     def close(self) -> None:
         _watched.discard(self)
 
-    def _is_epoch(self, path: str, state: objects.State, epoch: int) -> bool:
+    def _is_epoch(self, path: str, state: snapshots.Snapshot, epoch: int) -> bool:
         """Whether the caller has only called `set_epoch` as we do."""
         owners = (name for name, owner in self._code.told.items() if hasattr(owner, "set_epoch"))
         if "epoch" not in path.lower() or not path.startswith(tuple(owners)) or path not in state:

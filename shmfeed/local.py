@@ -15,7 +15,7 @@ from itertools import count
 
 from shmfeed import protocol
 from shmfeed.arena import layout
-from shmfeed.batching import objects
+from shmfeed.batching import snapshots
 from shmfeed.batching.makers import make_plan, maker_for
 from shmfeed.batching.undoing import UndoLog
 from shmfeed.batching.user_code import UserCode
@@ -69,7 +69,8 @@ class LocalSupplier:
             with self.running(0), _no_breakpoints():
                 sizes, changed = maker.try_out(0)
                 maker.note_trial(changed)
-                maker.note_warm() if maker.can_be_tried else None
+                if maker.can_be_tried:
+                    maker.note_warm()
                 sizes = sizes if recipe.pad is None else maker.measure(TRIAL_SECONDS)
                 plan = make_plan(maker, sizes, volatile=changed)
             demand = Demand.here(plan, 1, shared=False)
@@ -106,7 +107,7 @@ class LocalSupplier:
         with self._undo_log.recording() if maker.code.told else nullcontext():
             for number in epochs:
                 maker.enter_epoch(number)
-            digest = objects.digest(objects.state_of(maker.code.told, objects.THOROUGH, self._volatile()))
+            digest = snapshots.digest(snapshots.take(maker.code.told, snapshots.THOROUGH, self._volatile()))
             if maker.is_cold and maker.can_be_tried:
                 with _no_breakpoints():
                     maker.warm_up()

@@ -8,17 +8,17 @@ from shmfeed.errors import DataError, SelectionError, UsageError
 from shmfeed.formats.array import Indices
 from shmfeed.local import LocalSupplier
 from shmfeed.plan.recipe import Recipe, whole_number
-from shmfeed.plan.shares import Share
+from shmfeed.plan.shares import RankShare
 from shmfeed.protocol import MAX_RANKS, MAX_STEPS, View
 
 
-class Place(NamedTuple):
+class BatchPlace(NamedTuple):
     epoch: int
     step: int
     view: View
 
     @classmethod
-    def checked(cls, epoch: int, step: int, rank: int, world_size: int) -> "Place":
+    def checked(cls, epoch: int, step: int, rank: int, world_size: int) -> "BatchPlace":
         view = View(whole_number("rank", rank, 0), whole_number("world_size", world_size, 1))
         if not view.rank < view.world_size <= MAX_RANKS:
             raise UsageError(
@@ -33,7 +33,7 @@ class Place(NamedTuple):
         return SelectionError(f"Step {self.step} is past the end: epoch {self.epoch} has {steps} steps.")
 
 
-def batch(recipe: Recipe, place: Place) -> Any:
+def batch(recipe: Recipe, place: BatchPlace) -> Any:
     with closing(LocalSupplier(recipe)) as supplier:
         info = supplier.info
         # With several ranks, rows that are not known beforehand must be counted first.
@@ -50,7 +50,7 @@ def batch(recipe: Recipe, place: Place) -> Any:
     raise place.past_the_end("fewer")
 
 
-def indices(recipe: Recipe, place: Place) -> Indices:
+def indices(recipe: Recipe, place: BatchPlace) -> Indices:
     with closing(LocalSupplier(recipe)) as supplier:
         maker = supplier.maker
         if not isinstance(maker, IndexedMaker):
@@ -58,7 +58,7 @@ def indices(recipe: Recipe, place: Place) -> Indices:
                 "The rows of a generator, and of batches or files that are cut to a new batch_size, have no index. "
                 "Return an id as a field of each batch."
             )
-        share = Share(len(maker.order), place.view, recipe.batch_size, drop_last=recipe.drop_last)
+        share = RankShare(len(maker.order), place.view, recipe.batch_size, drop_last=recipe.drop_last)
         if place.step >= share.steps:
             raise place.past_the_end(share.steps)
         span = share.span(place.epoch, place.step, 1)

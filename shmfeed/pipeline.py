@@ -30,10 +30,10 @@ class Pipeline(Recipe):
         # Every template imports this module, and needs none of that one.
         from shmfeed import looking
 
-        return looking.batch(self, looking.Place.checked(epoch, step, rank, world_size))
+        return looking.batch(self, looking.BatchPlace.checked(epoch, step, rank, world_size))
 
     def indices(self, epoch: int, step: int, *, rank: int = 0, world_size: int = 1) -> Indices:
         """The source's rows in that batch, in its order. They include any that `on_error="skip"` leaves out."""
         from shmfeed import looking
 
-        return looking.indices(self, looking.Place.checked(epoch, step, rank, world_size))
+        return looking.indices(self, looking.BatchPlace.checked(epoch, step, rank, world_size))

@@ -1,20 +1,18 @@
 """`start`, and the private server behind it, which follows what the caller does to its objects."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import closing, suppress
-from itertools import islice
+from contextlib import suppress
 from typing import Any
 
-import numpy as np
 from msgspec.structs import replace
 
-from shmfeed import launch, nest
+from shmfeed import launch
 from shmfeed.batching.user_code import UserCode
 from shmfeed.changes import Changes
 from shmfeed.client import ranks
 from shmfeed.client.feed import Feed
 from shmfeed.client.supplier import Delivery, Supplier
+from shmfeed.comparing import require_same_first_batch
 from shmfeed.errors import ForkError, ShmfeedError, UsageError
 from shmfeed.local import LocalSupplier, undo_hooks
 from shmfeed.plan.recipe import Recipe, whole_number
@@ -25,10 +23,6 @@ from shmfeed.protocol import Stats, View
 
 # Another thread may have held a lock at just the moment of a fork.
 FORK_TRIES = 2
-# Before two first batches are said to differ, each is made this often, in case its code has randomness of its own.
-COMPARISONS = 8
-# The caller may compute on a GPU, and workers never do.
-TOLERANCE = 0.02
 
 
 class PrivateServer:
@@ -55,7 +49,7 @@ class PrivateServer:
         settings = replace(settings, pipeline=shipping.ship(recipe), pickled=True, frameworks=loaded_frameworks())
         server = launch.Launched(settings, owned=True)
         try:
-            _require_same_first_batch(recipe, server.connection)
+            require_same_first_batch(recipe, server.connection)
         except BaseException:
             server.stop()
             raise
@@ -146,48 +140,6 @@ class PrivateServer:
 def _lengths(identity: dict[str, Any]) -> object:
     """An `order` may list other rows, as long as they are as many."""
     return identity["length"], str(identity["order"]).partition(",")[0]
-
-
-def _first_batches(supplier: Supplier) -> Iterator[Any]:
-    """The first batch, made again and again. None where there is none."""
-    while True:
-        delivery = supplier.take(stream := supplier.open(View(), 0, 0, repeat=True))
-        supplier.shut(stream)
-        yield next(delivery.series[0].batches) if delivery and delivery.size else None
-
-
-def _require_same_first_batch(recipe: Recipe, server: Supplier) -> None:
-    """A fresh interpreter has only what pickles with the pipeline, so a setting may have been left behind."""
-    with closing(LocalSupplier(recipe)) as local:
-        ours, theirs = _first_batches(local), _first_batches(server)
-        expected = next(ours)
-        if expected is None or any(_agree(expected, batch) for batch in islice(theirs, COMPARISONS)):
-            return
-        if not all(_agree(expected, batch) for batch in islice(ours, COMPARISONS)):
-            return
-    raise UsageError(
-        "Your code needs threads that a fork does not carry (as TensorFlow, JAX and polars do), so each worker loads "
-        "it afresh. There its first batch fails, or differs from that made here: it depends on something that does "
-        "not pickle with it, such as a setting that your script changes in a module. Keep that in the object, or "
-        "use workers=0."
-    )
-
-
-def _agree(one: Any, other: Any) -> bool:
-    (structure, leaves), (other_structure, other_leaves) = nest.flatten(one), nest.flatten(other)
-    if other is None or structure != other_structure:
-        return False
-    for leaf, other_leaf in zip(leaves, other_leaves, strict=True):
-        if (leaf.shape, leaf.dtype) != (other_leaf.shape, other_leaf.dtype):
-            return False
-        if leaf.dtype.kind == "f" or leaf.dtype == np.uint8:
-            values = leaf.astype(float)
-            margin = TOLERANCE * np.abs(values[np.isfinite(values)]).max(initial=0)
-            if not np.allclose(values, other_leaf, 0, margin, equal_nan=True):
-                return False
-        elif leaf.tolist() != other_leaf.tolist():
-            return False
-    return True
 
 
 def start(

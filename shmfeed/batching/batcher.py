@@ -28,6 +28,13 @@ def _arguments(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
+def put(batch: Batch | None, sink: Sink) -> bool:
+    """False if it does not fit. None stands for a batch that failed whole."""
+    if batch is None:
+        sink.add_gap()
+    return batch is None or sink.add(*batch)
+
+
 class Batcher:
     def __init__(self, recipe: Recipe, guard: Guard) -> None:
         self.recipe, self.guard = recipe, guard
@@ -68,10 +75,7 @@ class Batcher:
 
     def finish(self, parts: list[Batch], epoch: int, start: int, end: int, sink: Sink) -> bool:
         """Join what was gathered, map it, and put it in the sink. False if it does not fit."""
-        if batch := self.mapped(parts, epoch, start, end):
-            return sink.add(*batch)
-        sink.add_gap()
-        return True
+        return put(self.mapped(parts, epoch, start, end), sink)
 
     def mapped(self, parts: list[Batch], epoch: int, start: int, end: int) -> Batch | None:
         if not parts:

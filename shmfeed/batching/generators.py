@@ -18,7 +18,7 @@ from shmfeed.errors import ShmfeedError, UserCodeError
 from shmfeed.plan.generating import OPEN_SHARDS
 from shmfeed.plan.keys import Stage
 from shmfeed.plan.recipe import Recipe
-from shmfeed.plan.tasks import Generate, Items
+from shmfeed.plan.tasks import Generate, ItemFacts
 from shmfeed.sources.user import Generated
 
 _END = object()
@@ -53,7 +53,7 @@ class Generators:
         self._shards: dict[tuple[int, int], Shard] = {}
         self._latest_iterator: object = None
 
-    def generate(self, work: Generate, sink: Sink) -> tuple[Items, ShmfeedError | None]:
+    def generate(self, work: Generate, sink: Sink) -> tuple[ItemFacts, ShmfeedError | None]:
         """Put the shard's next items in the sink. An error comes after those that were yielded before it."""
         shard, rows = self._reach(work), list[int]()
         deadline, ended, failure = perf_counter() + MAX_GROUP_SECONDS, False, None
@@ -74,7 +74,7 @@ class Generators:
                     )
         except ShmfeedError as error:
             failure = error
-        return Items(rows, ended, shard.digest, endless=shard.endless and not work.start), failure
+        return ItemFacts(rows, ended, shard.digest, endless=shard.endless and not work.start), failure
 
     def _put(self, shard: Shard, batch: Batch, sink: Sink) -> bool:
         with suppress(NoRoom):

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shmfeed.arena.layout import NoRoom, Sink
-from shmfeed.batching import collate, objects, purity
-from shmfeed.batching.batcher import Batcher
+from shmfeed.batching import collate, purity, snapshots
+from shmfeed.batching.batcher import Batcher, put
 from shmfeed.batching.collate import Batch, Unusable
 from shmfeed.batching.guard import Guard
 from shmfeed.batching.inputs import Inputs
@@ -137,9 +137,9 @@ class Maker:
 
     def try_out(self, seconds: float) -> tuple[Sizes, list[str]]:
         """Measure, and say which parts of the user's objects that has changed."""
-        before, generators = objects.state_of(self.code.roots, objects.QUICK), len(self.guard.seeder)
+        before, generators = snapshots.take(self.code.roots, snapshots.QUICK), len(self.guard.seeder)
         sizes = self.measure(seconds)
-        changed = objects.changes(before, objects.state_of(self.code.roots, objects.QUICK))
+        changed = snapshots.changes(before, snapshots.take(self.code.roots, snapshots.QUICK))
         self.guard.seeder.search()
         return sizes, changed or (["a random generator"] if len(self.guard.seeder) > generators else [])
 
@@ -193,8 +193,7 @@ class Maker:
             case MakeBatches():
                 batcher.make(work.span, sink)
             case MakePart():
-                part = batcher.gather(work.whole.span.epoch, work.start, work.end, sink)
-                sink.add(*part) if part else sink.add_gap()
+                put(batcher.gather(work.whole.span.epoch, work.start, work.end, sink), sink)
             case JoinParts():
                 span, parts = work.whole.span, [part for stored in work.parts for part in self.inputs.read(stored)]
                 # They lie in the region that the result will overwrite. Joining several copies them anyway.

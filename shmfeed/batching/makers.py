@@ -8,6 +8,7 @@ from typing import Any
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from shmfeed.arena.layout import Sink, size_of
+from shmfeed.batching.batcher import put
 from shmfeed.batching.collate import Batch
 from shmfeed.batching.generators import Generators
 from shmfeed.batching.maker import FirstRows, Maker, Sizes
@@ -21,7 +22,7 @@ from shmfeed.plan.planner import Route
 from shmfeed.plan.reading import MAX_WINDOW, arrange
 from shmfeed.plan.recipe import Recipe
 from shmfeed.plan.summary import Plan
-from shmfeed.plan.tasks import AnyWork, DecodeBlock, Generate, Items, LoadItem, MakeBatches, Task
+from shmfeed.plan.tasks import AnyWork, DecodeBlock, Generate, ItemFacts, LoadItem, MakeBatches, Task
 from shmfeed.protocol import Failure, Info
 from shmfeed.sources.user import Files, Generated
 
@@ -148,8 +149,8 @@ class ItemMaker(Maker):
         assert isinstance(work, LoadItem)
         batch = self.batcher.load_batch(source, work.epoch, work.index, work.index)
         rows = positions_in(batch, self.recipe, source.describe(work.index)) if batch else 0
-        sink.add(*batch) if batch else sink.add_gap()
-        return {"items": Items([rows])}
+        put(batch, sink)
+        return {"items": ItemFacts([rows])}
 
 
 class GeneratorMaker(Maker):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import NamedTuple
 
-from shmfeed.batching import objects
+from shmfeed.batching import snapshots
 from shmfeed.batching.guard import Guard, Unlocated
 from shmfeed.errors import UsageError
 from shmfeed.plan.keys import Stage
@@ -24,7 +24,7 @@ LEAST_PAUSE_SECONDS = 0.1
 Repeatable = Callable[[Callable[[], list[int]]], bool]
 
 
-class Witness(NamedTuple):
+class KnownItem(NamedTuple):
     epoch: int
     position: int
     row: int
@@ -40,7 +40,7 @@ def answer(items: Items, guard: Guard, epoch: int, position: int, row: int) -> i
 
 
 def _digest(item: object) -> int:
-    return objects.digest(objects.state_of({"": item}, objects.QUICK))
+    return snapshots.digest(snapshots.take({"": item}, snapshots.QUICK))
 
 
 def refusal(items: Items, evidence: str) -> UsageError:
@@ -57,17 +57,17 @@ class Watch:
     def __init__(self, items: Items, guard: Guard) -> None:
         self._items, self._guard = items, guard
         self._state = self._state_now()
-        self._witnesses: list[Witness] = []
+        self._witnesses: list[KnownItem] = []
         self._wanted, self._ends = min(WITNESSES, len(items)), (0, len(items) - 1)
         self._due = 0.0
 
-    def _state_now(self) -> objects.State:
-        return objects.state_of({"": self._items.owner}, objects.QUICK)
+    def _state_now(self) -> snapshots.Snapshot:
+        return snapshots.take({"": self._items.owner}, snapshots.QUICK)
 
     def note(self, epoch: int, position: int, row: int, item: object) -> None:
         if len(self._witnesses) < self._wanted:
             if all(row != witness.row for witness in self._witnesses):
-                self._witnesses.append(Witness(epoch, position, row, _digest(item)))
+                self._witnesses.append(KnownItem(epoch, position, row, _digest(item)))
         elif row in self._ends:
             # This is where an object reshuffles itself.
             self._due = 0.0
@@ -82,7 +82,7 @@ class Watch:
         if began < self._due or not 0 < self._wanted == len(self._witnesses):
             return
         before, self._state = self._state, self._state_now()
-        if changed := objects.changes(before, self._state):
+        if changed := snapshots.changes(before, self._state):
             if all(self._answer(witness) != witness.digest for witness in self._witnesses):
                 if is_repeatable(lambda: [self._answer(witness) for witness in 4 * self._witnesses]):
                     evidence = f"index {self._witnesses[0].row} gives another item since its {changed[0]} has changed"
@@ -92,6 +92,6 @@ class Watch:
             self._state = self._state_now()
         self._due = began + max((perf_counter() - began) / TIME_SHARE, LEAST_PAUSE_SECONDS)
 
-    def _answer(self, witness: Witness) -> int:
+    def _answer(self, witness: KnownItem) -> int:
         self._guard.seeder.set_epoch(witness.epoch)
         return answer(self._items, self._guard, witness.epoch, witness.position, witness.row) or witness.digest

@@ -24,7 +24,7 @@ class UndoLog:
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Only what changes inside it is taken back, so the user's own changes stay."""
-        watchers = [each for found in objects.walk(self._roots, objects.THOROUGH.objects) for each in _watchers(found)]
+        watchers = [each for found in objects.walk(self._roots) for each in _watchers(found)]
         for watcher in watchers:
             next(watcher, None)
         try:
@@ -86,9 +86,9 @@ def _watch_attributes(holder: object, names: list[str]) -> Iterator[Change | Non
 def _watch_entries(container: Any) -> Iterator[Change | None]:
     def restore() -> None:
         container.clear()
-        container.update(before) if isinstance(container, set) else container.extend(before)
+        refill(before)
 
-    before = list(container.copy())
+    before, refill = list(container.copy()), container.update if isinstance(container, set) else container.extend
     yield None
     if list(map(id, before)) != list(map(id, container.copy())):
         yield id(container), restore

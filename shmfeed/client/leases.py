@@ -18,7 +18,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from shmfeed.arena import layout
 from shmfeed.arena.layout import AnyArray, Field, Run
-from shmfeed.linux import memory as arena
+from shmfeed.linux import memory
 from shmfeed.protocol import Parcel
 
 # Below this, copying a region is cheaper than mapping it copy-on-write.
@@ -37,7 +37,7 @@ _active: set["Leases"] = set()
 @dataclass(slots=True)
 class Lease:
     parcel: Parcel
-    memory: weakref.ref[PickleBuffer]
+    buffer: weakref.ref[PickleBuffer]
     slabs: list[weakref.ref[AnyArray]]
 
 
@@ -45,7 +45,7 @@ class Leases:
     def __init__(self, descriptor: int, *, shared: bool) -> None:
         os.set_inheritable(descriptor, False)
         self._descriptor, self._shared = descriptor, shared
-        self._arena = arena.attach(descriptor, writable=not shared)
+        self._arena = memory.attach(descriptor, writable=not shared)
         weakref.finalize(self, os.close, descriptor)
         self._out: dict[int, Lease] = {}
         self._bytes = 0
@@ -63,19 +63,19 @@ class Leases:
         if parcel.reserved or unfit or self._bytes + parcel.size > parcel.share:
             return self._copy(parcel)
         if self._shared:
-            region = arena.copy_on_write(self._descriptor, parcel.offset, parcel.size)
+            region = memory.copy_on_write(self._descriptor, parcel.offset, parcel.size)
         else:
             region = self._arena[parcel.offset : parcel.offset + parcel.size]
         # NumPy makes a view refer to the last array under it. On a buffer that is no array, that is the slab.
-        memory = PickleBuffer(region)
-        lease = self._out[parcel.region] = Lease(parcel, weakref.ref(memory, lambda _: self._died(parcel)), [])
+        buffer = PickleBuffer(region)
+        lease = self._out[parcel.region] = Lease(parcel, weakref.ref(buffer, lambda _: self._died(parcel)), [])
         self._bytes += parcel.size
 
         def lend(run: Run, field: Field) -> list[AnyArray]:
             size = field.nbytes
             if size <= layout.COPIED_SLAB and size * MINOR_FIELD <= run.largest_field:
                 return layout.copied_slabs(region, run, field)
-            slabs = layout.slabs(memory, field, run.count, LEASED_SLAB)
+            slabs = layout.slabs(buffer, field, run.count, LEASED_SLAB)
             lease.slabs += map(weakref.ref, slabs)
             return slabs
 
@@ -132,7 +132,7 @@ class Leases:
                 _active.discard(self)
                 finish()
             elif dead and not self._shared:
-                arena.free(self._arena, dead.offset, dead.offset + dead.size)
+                memory.free(self._arena, dead.offset, dead.offset + dead.size)
 
         self._copies.clear()
         self._after_close = report
@@ -140,7 +140,7 @@ class Leases:
         if not self._shared:
             start = np.frombuffer(self._arena, np.uint8).ctypes.data
             addresses = map(byte_bounds, self.held())
-            arena.free_all_but(self._arena, [(low - start, high - start) for low, high in addresses])
+            memory.free_all_but(self._arena, [(low - start, high - start) for low, high in addresses])
 
     def disown(self) -> None:
         """In a forked child, whose views are no longer of the arena."""
@@ -156,7 +156,7 @@ _forking = threading.local()
 def _before_fork() -> None:
     # Held meanwhile, so that no other thread can unmap one.
     _forking.slabs = [slab for leases in list(_active) for slab in leases.held()]
-    _forking.pages = arena.read_pages(map(byte_bounds, _forking.slabs))
+    _forking.pages = memory.read_pages(map(byte_bounds, _forking.slabs))
 
 
 def _after_fork() -> None:
@@ -164,7 +164,7 @@ def _after_fork() -> None:
 
 
 def _in_child() -> None:
-    arena.replace_pages(_forking.pages)
+    memory.replace_pages(_forking.pages)
     while _active:
         _active.pop().disown()
     _after_fork()

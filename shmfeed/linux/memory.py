@@ -10,7 +10,7 @@ from contextlib import suppress
 from shmfeed.linux.disk import MAP_NORESERVE
 
 #: The first byte of a stretch, and the one after its last.
-Span = tuple[int, int]
+Stretch = tuple[int, int]
 
 # Python lacks these, and memfd_create, where it was built for an old C library, as conda's is.
 MFD_CLOEXEC, MFD_ALLOW_SEALING = 1, 2
@@ -66,7 +66,7 @@ def free(memory: memoryview, low: int, high: int) -> None:
             memory.obj.madvise(mmap.MADV_REMOVE, low, high - low)
 
 
-def free_all_but(memory: memoryview, kept: Iterable[Span]) -> None:
+def free_all_but(memory: memoryview, kept: Iterable[Stretch]) -> None:
     reached = 0
     for low, high in sorted(kept):
         free(memory, reached, low)
@@ -74,7 +74,7 @@ def free_all_but(memory: memoryview, kept: Iterable[Span]) -> None:
     free(memory, reached, len(memory))
 
 
-def read_pages(addresses: Iterable[Span]) -> list[tuple[int, bytes]]:
+def read_pages(addresses: Iterable[Stretch]) -> list[tuple[int, bytes]]:
     """The address and content of each run of pages that those stretches of this process's memory touch."""
     runs: list[list[int]] = []
     for low, high in sorted(addresses):

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from shmfeed.arena.space import aligned
 from shmfeed.plan.estimates import Estimate
 from shmfeed.plan.regions import Job, Regions
-from shmfeed.plan.shares import Share
+from shmfeed.plan.shares import RankShare
 from shmfeed.plan.tasks import AnyWork, ListOrder, MakeBatches, Span
 from shmfeed.protocol import Failure, Message, View
 
@@ -81,8 +81,8 @@ class Route(Message, frozen=True, kw_only=True):
     def planners(self, context: Context) -> "Callable[[Start], Planner]":
         return partial(Planner, self, context)
 
-    def share(self, total: int | None, view: View) -> Share:
-        return Share(total, view, self.batch_size, drop_last=self.drop_last)
+    def share(self, total: int | None, view: View) -> RankShare:
+        return RankShare(total, view, self.batch_size, drop_last=self.drop_last)
 
     def least_window(self, batch_bytes: int) -> int:
         """The bytes of input that one batch can need at once."""
@@ -105,7 +105,7 @@ class Planner:
         self._run = 0
 
     @cached_property
-    def share(self) -> Share:
+    def share(self) -> RankShare:
         return self.route.share(self.route.total, self.start.view)
 
     def next_steps(self, count: int) -> Steps | None:

@@ -11,7 +11,7 @@ from shmfeed.protocol import View
 UNKNOWN = 1 << 62
 
 
-class Share:
+class RankShare:
     def __init__(self, total: int | None, view: View, batch_size: int | None, *, drop_last: bool) -> None:
         """With no `batch_size`, positions are whole batches, which cannot be divided."""
         self.view, self.unit = view, batch_size or 1

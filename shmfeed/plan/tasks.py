@@ -45,7 +45,7 @@ class Stored(Record, frozen=True):
     bad_rows: list[BadRows] = []
 
 
-class Items(Record, frozen=True):
+class ItemFacts(Record, frozen=True):
     """What a task learnt of the user's own batches."""
 
     #: The positions that each takes.
@@ -79,7 +79,7 @@ class Done(Message, frozen=True):
     usage: Usage = Usage()
     failure: Failure | None = None
     skipped: list[tuple[int, str]] = []
-    items: Items | None = None
+    items: ItemFacts | None = None
     bad_rows: list[BadRows] = []
     #: The digest of an order, which must be the same whenever its epoch is listed again.
     witness: int | None = None

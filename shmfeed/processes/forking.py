@@ -24,7 +24,7 @@ T = TypeVar("T")
 LOOK_SECONDS = 0.2
 
 
-class Line(Channel[Any]):
+class ServerLine(Channel[Any]):
     """A process's socket to the server, and its black box."""
 
     def __init__(self, descriptor: int, box: int | None = None) -> None:
@@ -42,11 +42,11 @@ class Line(Channel[Any]):
 
 
 #: This process's own, once it has one.
-_own: list[Line] = []
+_own: list[ServerLine] = []
 
 
-def connect(descriptor: int, box: int | None = None) -> Line:
-    _own[:] = [line := Line(descriptor, box)]
+def connect(descriptor: int, box: int | None = None) -> ServerLine:
+    _own[:] = [line := ServerLine(descriptor, box)]
     line.send(Born(os.getpid()))
     return line
 
@@ -104,12 +104,12 @@ def _thread_pools() -> list[Any]:
 
 class Child(NamedTuple):
     order: Fork
-    line: Line
+    line: ServerLine
     #: The arena for a worker, and the tether for a template.
     descriptor: int
 
 
-def fork_on_request(line: Line, *, has_user_code: bool = True) -> Child:
+def fork_on_request(line: ServerLine, *, has_user_code: bool = True) -> Child:
     """Serve the server's requests for ever. It returns only in each child, so no epoch deepens the stack."""
 
     def reap(*_: object) -> None:

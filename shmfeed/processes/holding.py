@@ -11,7 +11,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import NamedTuple, TypeVar
 
-from shmfeed.batching import objects
+from shmfeed.batching import snapshots
 from shmfeed.batching.maker import Maker
 from shmfeed.batching.makers import maker_for
 from shmfeed.errors import ShmfeedError, UserCodeError
@@ -24,13 +24,13 @@ from shmfeed.processes.control import Settings, loaded_frameworks
 T = TypeVar("T")
 
 
-def _maker(recipe: Recipe, settings: Settings, line: forking.Line, *, is_imported: bool = False) -> Maker:
+def _maker(recipe: Recipe, settings: Settings, line: forking.ServerLine, *, is_imported: bool = False) -> Maker:
     maker = maker_for(recipe, settings.workers or cgroups.usable_cores(), is_imported=is_imported)
     maker.guard.report_to(line.record)
     return maker
 
 
-def _load(settings: Settings, line: forking.Line) -> Maker:
+def _load(settings: Settings, line: forking.ServerLine) -> Maker:
     assert settings.pipeline is not None
     return _maker(loading.load(settings.pipeline), settings, line, is_imported=isinstance(settings.pipeline, str))
 
@@ -42,11 +42,11 @@ def _run_hooks(maker: Maker, epochs: range, timeout: float) -> int:
             maker.enter_epoch(epoch)
             if epoch == 0:
                 maker.list_first_order()
-    return objects.digest(objects.state_of(maker.code.told, objects.THOROUGH))
+    return snapshots.digest(snapshots.take(maker.code.told, snapshots.THOROUGH))
 
 
 class InMemory:
-    def __init__(self, settings: Settings, line: forking.Line, recipe: Recipe | None) -> None:
+    def __init__(self, settings: Settings, line: forking.ServerLine, recipe: Recipe | None) -> None:
         self._timeout = settings.timeout
         self._maker = maker = _maker(recipe, settings, line) if recipe else _load(settings, line)
         self.digest, self.has_user_code = _run_hooks(maker, range(1), self._timeout), bool(maker.code.roots)
@@ -65,7 +65,7 @@ class InMemory:
     def maker(self) -> Maker:
         return self._maker
 
-    def advance(self, epoch: int, line: forking.Line) -> None:
+    def advance(self, epoch: int, line: forking.ServerLine) -> None:
         """Run the hooks up to that epoch. If one fails, every task fails with its error."""
         maker, self.digest = self._maker, 0
         maker.guard.report_to(line.record)
@@ -78,7 +78,7 @@ class InMemory:
         gc.collect()
 
 
-class Loaded(NamedTuple):
+class Report(NamedTuple):
     """What a throwaway child tells of the pipeline that it has loaded, and pickled again."""
 
     digest: int
@@ -89,7 +89,7 @@ class Loaded(NamedTuple):
 class Pickled:
     has_user_code = True
 
-    def __init__(self, settings: Settings, line: forking.Line) -> None:
+    def __init__(self, settings: Settings, line: forking.ServerLine) -> None:
         self._settings, self._line, self._epoch = settings, line, 0
         self._failure: ShmfeedError | None = None
         self._descriptor = memory.memfd("pipeline")
@@ -101,7 +101,7 @@ class Pickled:
         for name in loaded.frameworks:
             import_module(name)
 
-    def _in_child(self, function: Callable[[], Loaded]) -> Loaded:
+    def _in_child(self, function: Callable[[], Report]) -> Report:
         if (loaded := forking.in_child(function, self._line.record, 2 * self._settings.timeout)) is None:
             raise UserCodeError(
                 "The pipeline crashed or passed the timeout in an epoch hook, or on one of its first items. "
@@ -109,12 +109,12 @@ class Pickled:
             )
         return loaded
 
-    def _prepare(self) -> Loaded:
+    def _prepare(self) -> Report:
         maker = _load(self._settings, self._line)
         digest = _run_hooks(maker, range(1), self._settings.timeout)
         _pickle(maker, self._descriptor)
         plan, _ = trials.plan(maker, lambda function: function(self._unpickle()), self._settings, 0)
-        return Loaded(digest, plan, loaded_frameworks())
+        return Report(digest, plan, loaded_frameworks())
 
     def _unpickle(self) -> Maker:
         recipe, first_order = shipping.unpack(self._descriptor)
@@ -128,12 +128,12 @@ class Pickled:
         maker.fail_every_task(self._failure)
         return maker
 
-    def advance(self, epoch: int, line: forking.Line) -> None:
-        def run_hooks() -> Loaded:
+    def advance(self, epoch: int, line: forking.ServerLine) -> None:
+        def run_hooks() -> Report:
             maker = self._unpickle()
             digest = _run_hooks(maker, range(self._epoch + 1, epoch + 1), self._settings.timeout)
             _pickle(maker, descriptor)
-            return Loaded(digest)
+            return Report(digest)
 
         self._line, self.digest, descriptor = line, 0, memory.memfd("pipeline")
         try:

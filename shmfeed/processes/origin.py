@@ -126,17 +126,17 @@ def _refuse_tensorflow() -> NoReturn:
 
 def _detach_shared_memory(code: UserCode) -> None:
     """A worker's writes must not reach the user's files, nor a hook of one epoch reach the workers of another."""
-    for found in objects.walk(code.roots, objects.THOROUGH.objects):
+    for found in objects.walk(code.roots):
         mapped = objects.memmap_under(found)
         if mapped is not None and mapped.mode in ("r+", "w+") and mapped.filename and os.path.exists(mapped.filename):
             skipped = mapped.offset % mmap.ALLOCATIONGRANULARITY
             address, size = mapped.ctypes.data - skipped, mapped.nbytes + skipped
             memory.map_privately(os.fspath(mapped.filename), mapped.offset - skipped, address, size)
-    spans = filter(None, map(_shared_span, objects.walk(code.told, objects.THOROUGH.objects)))
+    spans = filter(None, map(_shared_span, objects.walk(code.told)))
     memory.replace_pages(memory.read_pages((low, high) for low, high in spans if high - low <= MAX_SETTING_BYTES))
 
 
-def _shared_span(found: Any) -> memory.Span | None:
+def _shared_span(found: Any) -> memory.Stretch | None:
     """Where a shared tensor, or an array or value of `multiprocessing`, lies."""
     if hasattr(type(found), "is_shared") and found.is_cpu and found.is_shared():
         return found.data_ptr(), found.data_ptr() + found.nbytes

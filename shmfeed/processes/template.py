@@ -19,7 +19,7 @@ from shmfeed.processes.holding import InMemory, Pickled
 from shmfeed.protocol import Failure
 
 
-def serve_first(line: forking.Line, settings: Settings, recipe: Recipe | None = None) -> None:
+def serve_first(line: forking.ServerLine, settings: Settings, recipe: Recipe | None = None) -> None:
     """As the template of epoch 0. With no `recipe`, it loads the one that the settings name."""
     processes.keep_heap()
     try:

@@ -71,7 +71,7 @@ def rehearse(*, with_code: bool) -> None:
     ours, theirs = socket.socketpair()
     with (
         ours,
-        closing(forking.Line(theirs.detach(), os.dup(descriptor))) as line,
+        closing(forking.ServerLine(theirs.detach(), os.dup(descriptor))) as line,
         closing(processes.Gauges()) as gauges,
     ):
         maker.attach(memory.attach(descriptor), lambda _: None, lambda _: False)
@@ -86,7 +86,7 @@ def rehearse(*, with_code: bool) -> None:
     os.close(descriptor)
 
 
-def work(maker: Maker, line: forking.Line, arena_descriptor: int, settings: Settings) -> None:
+def work(maker: Maker, line: forking.ServerLine, arena_descriptor: int, settings: Settings) -> None:
     def ask(size: int) -> int | None:
         began, later = perf_counter(), []
         line.send(NeedRoom(size))

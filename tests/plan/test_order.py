@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from shmfeed import protocol
 from shmfeed.plan import window
 from shmfeed.plan.permutation import Permutation
-from shmfeed.plan.shares import Share
+from shmfeed.plan.shares import RankShare
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 keys = st.integers(0, 2**64 - 1)
@@ -56,7 +56,7 @@ def test_the_window_gives_every_row_once_from_an_unbroken_life(blocks, width, ke
 @given(st.integers(1, 8), st.integers(1, 9), st.integers(0, 200), st.integers(0, 20), st.booleans())
 def test_ranks_have_equal_steps_every_row_once_and_no_empty_batch(world, size, extra, base, drop_last):
     total = base + world * (size if drop_last else 1) + extra
-    shares = [Share(total, protocol.View(rank, world, base), size, drop_last=drop_last) for rank in range(world)]
+    shares = [RankShare(total, protocol.View(rank, world, base), size, drop_last=drop_last) for rank in range(world)]
     assert len({share.steps for share in shares}) == 1
     spans = [share.span(0, step, 1) for step in range(shares[0].steps) for share in shares]
     assert all(1 <= span.size <= size + 1 for span in spans)

@@ -21,7 +21,7 @@ from shmfeed.plan.tasks import (
     DecodeBlock,
     Done,
     Generate,
-    Items,
+    ItemFacts,
     JoinParts,
     LoadItem,
     MakeBatches,
@@ -170,7 +170,7 @@ class Machine(RuleBasedStateMachine):
             assert self.may_replay or not items & self.generated, "a generator was replayed"
             self.generated |= items
         largest = max((size for _, size in results[: count + 1]), default=0)
-        items = Items([ROWS] * count, ended) if isinstance(work, LoadItem | Generate) else None
+        items = ItemFacts([ROWS] * count, ended) if isinstance(work, LoadItem | Generate) else None
         self.tasks[slot].popleft()
         if not self.tasks[slot]:
             del self.tasks[slot]
