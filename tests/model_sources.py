@@ -5,9 +5,12 @@ A new kind of source joins the test with one function here.
 """
 
 import os
+import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count, islice, pairwise, zip_longest
+from types import ModuleType
 
 import cloudpickle
 import h5py
@@ -16,11 +19,13 @@ import pandas as pd
 
 import shmfeed
 
-# Workers cannot import this file.
+# A server that is no fork of this process cannot import this file.
 cloudpickle.register_pickle_by_value(__import__(__name__))
 
 SOURCES = []
 HUGE = 2**63 + 1
+# No other interpreter could import it.
+settings = sys.modules.setdefault("model_settings", ModuleType("model_settings"))
 
 
 def pixels(ids, width):
@@ -49,7 +54,9 @@ class Source:
     generated: bool = False
     known_length: bool = True
     hooked: bool = False
+    endless: bool = False
     options: dict = field(default_factory=dict)
+    close: Callable[[], None] = lambda: None
 
 
 def source(make):
@@ -119,6 +126,64 @@ def dataset(chance, rows, width):
             return dict(reversed(sample.items())) if row % 2 else sample
 
     return rows_of(shmfeed.samples(Dataset()), rows)
+
+
+@source
+def dataset_that_is_told_its_epoch(chance, rows, width):
+    class Curriculum:
+        epoch, sum_so_far = 0, 0
+
+        def __len__(self):
+            return rows
+
+        def __getitem__(self, row):
+            return fields_of(row, width) | {"told": self.epoch, "sum_of_told": self.sum_so_far}
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+            self.sum_so_far += epoch
+
+    return rows_of(shmfeed.samples(Curriculum()), rows)
+
+
+@source
+def dataset_that_only_a_fork_carries(chance, rows, width):
+    settings.header_bytes = chance.randrange(1, 100)
+    file = tempfile.TemporaryFile(buffering=chance.choice([0, -1]))  # noqa: SIM115
+    file.write(bytes(settings.header_bytes) + pixels(range(rows), width).tobytes())
+    file.flush()
+
+    class Records:
+        def __len__(self):
+            return rows
+
+        def __getitem__(self, row):
+            file.seek(settings.header_bytes + 4 * width * row)
+            return {"id": row, "x": np.frombuffer(file.read(4 * width), "i4")}
+
+    return rows_of(shmfeed.samples(Records()), rows, close=file.close)
+
+
+@source
+def dataset_with_a_cache(chance, rows, width):
+    capacity = chance.choice([3, rows])
+
+    class Caching:
+        def __init__(self):
+            self.cache, self.misses = {}, 0
+
+        def __len__(self):
+            return rows
+
+        def __getitem__(self, row):
+            if row not in self.cache:
+                if len(self.cache) == capacity:
+                    self.cache.clear()
+                self.cache[row] = fields_of(row, width)
+                self.misses += 1
+            return self.cache[row]
+
+    return rows_of(shmfeed.samples(Caching()), rows)
 
 
 @source
@@ -194,7 +259,7 @@ def endless_generator(chance, rows, width):
         return list(map(ids_of, islice(count(epoch * steps), steps)))
 
     made = shmfeed.generator(generate, shards=range(shards), steps=steps)
-    return Source(made, items, whole=True, generated=True, options={"batch_size": None})
+    return Source(made, items, whole=True, generated=True, endless=True, options={"batch_size": None})
 
 
 @dataclass
@@ -208,9 +273,13 @@ class Case:
     ordered: bool
     #: What the maps add to `x`.
     added: int
+    #: For an epoch, the ids at each index of the pipeline's source. None where a batch's rows have no index.
+    indexed: Callable[[int], list[list[int]]] | None
 
-    def check_fields(self, batch):
+    def check_fields(self, batch, epoch):
         ids = batch["id"]
+        for key, expected in {"epoch": epoch, "told": epoch, "sum_of_told": sum(range(epoch + 1))}.items():
+            assert key not in batch or (batch[key] == expected).all(), key
         np.testing.assert_array_equal(batch["x"], pixels(ids, self.width) + self.added)
         if "text" in batch:
             assert [int(text) for text in batch["text"]] == ids.tolist()
@@ -250,6 +319,10 @@ def draw_noise(fields):
     return fields | {"noise": np.random.random() + shmfeed.rng().random()}
 
 
+def note_epoch(fields):
+    return fields | {"epoch": np.full_like(fields["id"], shmfeed.epoch())}
+
+
 def random_case(chance):
     """It writes its files to the working folder."""
     rows, width = chance.choice([17, 40, 96, 250]), chance.choice([1, 5, 700, 9000])
@@ -269,7 +342,12 @@ def random_case(chance):
 
     if not options["shuffle"]:
         options["shuffle_window"] = None
-    maps = chance.choice([{}, {}, {"map_batch": add_one}, {"map_sample": add_one}, {"map_sample": draw_noise}])
+    choices = [{}, {}, {"map_batch": add_one}, {"map_sample": add_one}, {"map_sample": draw_noise}]
+    choices += [{"map_batch": note_epoch}, {"map_batch" if made.endless else "map_sample": note_epoch}]
+    maps = chance.choice(choices)
+
+    def indexed(epoch):
+        return ids[:, None].tolist() if made.selectable else items(epoch)
 
     def positions(epoch):
         return items(epoch) if options["batch_size"] is None else [[row] for ids in items(epoch) for row in ids]
@@ -277,4 +355,6 @@ def random_case(chance):
     options["drop_last"] &= len(positions(0)) >= (options["batch_size"] or 1)
     ordered = not options["shuffle"] and not (made.mixes_itself and options["batch_size"])
     pipeline = shmfeed.Pipeline(source, **options, **maps)
-    return Case(pipeline, made, width, positions, ordered, added=int(add_one in maps.values()))
+    has_indices = made.selectable or (options["batch_size"] is None and not made.generated)
+    added = int(add_one in maps.values())
+    return Case(pipeline, made, width, positions, ordered, added, indexed if has_indices else None)

@@ -41,9 +41,17 @@ def run(source, *arguments, **options):
     return out
 
 
+def run_with_helpers(source, *arguments, **environment):
+    """As `run`, for a script that imports this file or `user_checks`."""
+    folders = [os.path.dirname(__file__), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return run(source, *arguments, env=os.environ | environment | {"PYTHONPATH": os.pathsep.join(folders)})
+
+
 def pids(feed):
+    """The server first, and the workers last."""
     stats = feed.stats()
-    return [stats.pid, *stats.template_pids, *stats.worker_pids]
+    origins = [stats.origin_pid] if stats.origin_pid else []
+    return [stats.pid, *origins, *stats.template_pids, *stats.worker_pids]
 
 
 def alive(pid):

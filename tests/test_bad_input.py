@@ -41,7 +41,8 @@ def test_a_wrong_pipeline_is_refused(options, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"workers": 0}, "at least 1"),
+        ({"workers": -1}, "at least 0"),
+        ({"workers": 0, "name": "alone"}, "no server"),
         ({"memory": "lots"}, "512MiB"),
         ({"memory": "1PiB"}, "more than this machine"),
         ({"timeout": -1}, "seconds"),
@@ -74,14 +75,15 @@ def test_a_small_budget_is_refused_with_one_that_works():
         assert sorted(joined(batch[:, -1] for batch in list(feed))) == list(range(40))
 
 
-def test_the_part_that_cannot_be_pickled_is_named():
-    class Augment:
-        def __init__(self):
-            self.tools = {"guard": threading.Lock()}
+def test_a_map_may_use_what_cannot_be_pickled():
+    tools = {"guard": threading.Lock()}
 
-    augment = Augment()
-    with pytest.raises(shmfeed.UsageError, match=r"map_batch \(which uses 'augment'\).tools\['guard'\], a lock"):
-        shmfeed.start(numbered(8, map_batch=lambda x: augment and x))
+    def double(rows):
+        with tools["guard"]:
+            return 2 * rows
+
+    with shmfeed.start(numbered(8, map_batch=double, shuffle=False)) as feed:
+        assert joined(feed) == list(range(0, 16, 2))
 
 
 @pytest.mark.parametrize("which", ["map_sample", "map_batch"])

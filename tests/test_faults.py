@@ -319,5 +319,5 @@ def test_another_user_can_neither_connect_nor_read_the_arena():
 def test_a_client_of_another_version_is_told_so(monkeypatch):
     with shmfeed.start(numbered(8), name="older"):
         monkeypatch.setattr(protocol, "VERSION", 99)
-        with pytest.raises(shmfeed.ServerError, match="protocol version 1, and this client version 99"):
+        with pytest.raises(shmfeed.ServerError, match="protocol version 2, and this client version 99"):
             shmfeed.connect("older")

@@ -1,7 +1,8 @@
 """Random pipelines through real feeds, read by an unruly consumer, against a model in plain NumPy.
 
 The consumer peeks, abandons passes, runs two iterators, forks, resumes under other ranks, keeps batches, and writes
-to every batch that it gets. `SHMFEED_CASES=2000` runs more cases, and a case's number is its seed.
+to every batch that it gets. Each batch is first compared with that of `workers=0`, byte for byte.
+`SHMFEED_CASES=2000` runs more cases, and a case's number is its seed.
 """
 
 import json
@@ -9,7 +10,7 @@ import os
 import random
 from collections import Counter, defaultdict
 from contextlib import ExitStack
-from itertools import count, islice
+from itertools import count, islice, zip_longest
 
 import numpy as np
 import pytest
@@ -33,6 +34,45 @@ def shares(total, base, unit, world_size, drop_last):
     return steps or None
 
 
+def contents(batch):
+    return [(key, values.shape, values.dtype.str, values.tobytes()) for key, values in batch.items()]
+
+
+def first_ids(batch):
+    return batch["id"] if batch["id"].ndim == 1 else batch["id"][:, 0]
+
+
+class Compared:
+    """A feed, and one with `workers=0` that is asked for the same things and must give the same answers."""
+
+    def __init__(self, feed, oracle):
+        self.feed, self.oracle = feed, oracle
+
+    @staticmethod
+    def _alike(batches, expected):
+        for batch, other in zip_longest(batches, expected, fillvalue={}):
+            assert contents(batch) == contents(other)
+            yield batch
+
+    def __iter__(self):
+        return self._alike(iter(self.feed), iter(self.oracle))
+
+    def epoch(self, epoch, start):
+        return self._alike(self.feed.epoch(epoch, start), self.oracle.epoch(epoch, start))
+
+    def __len__(self):
+        assert len(self.feed) == len(self.oracle)
+        return len(self.feed)
+
+    def state_dict(self):
+        assert self.feed.state_dict() == self.oracle.state_dict()
+        return self.feed.state_dict()
+
+    def load_state_dict(self, state):
+        self.feed.load_state_dict(state)
+        self.oracle.load_state_dict(state)
+
+
 class Model:
     """What each position of each epoch holds. A shuffle's order is learnt as it shows, and may then never change."""
 
@@ -49,8 +89,8 @@ class Model:
         return shares(self.total, base, self.unit, world_size, pipeline.drop_last)
 
     def check(self, batch, epoch, positions):
-        self.case.check_fields(batch)
-        ids = batch["id"] if batch["id"].ndim == 1 else batch["id"][:, 0]
+        self.case.check_fields(batch, epoch)
+        ids = first_ids(batch)
         drawn = [batch[key].reshape(len(ids), -1)[:, 0] for key in ("noise", "twins") if key in batch]
         rows = list(zip(ids.tolist(), *(values.tolist() for values in drawn), strict=True))
         contents = [rows] if self.case.pipeline.batch_size is None else [[row] for row in rows]
@@ -134,6 +174,24 @@ class Consumer:
             for batch, step in islice(self.chance.choice(readers), self.chance.randint(1, 2)):
                 self.receive(batch, epoch, step[rank])
 
+    def look(self):
+        """At one batch and its rows, through the pipeline itself."""
+        case, steps = self.model.case, self.model.steps(0, self.world_size)
+        rank, feed = self.chance.choice(list(self.feeds.items()))
+        epoch, step = self.chance.randint(0, self.epoch + 2), self.chance.randrange(len(steps))
+        share = {"rank": rank, "world_size": self.world_size}
+        batch = case.pipeline.batch(epoch, step, **share)
+        assert contents(batch) == contents(next(feed.epoch(epoch, step)))
+        if case.indexed is None:
+            with pytest.raises(shmfeed.UsageError, match="have no index"):
+                case.pipeline.indices(epoch, step, **share)
+        else:
+            items = case.indexed(epoch)
+            named = [row for index in case.pipeline.indices(epoch, step, **share) for row in items[index]]
+            arrange = sorted if case.made.mixes_itself else list
+            assert arrange(first_ids(batch)) == named
+        self.receive(batch, epoch, steps[step][rank])
+
     def fork(self):
         """Parent and child each write to what is kept, and neither sees it of the other."""
         reader, writer = os.pipe()
@@ -171,14 +229,14 @@ class Consumer:
         return json.loads(saved.pop())
 
     def carry_on(self):
-        actions = [self.whole_pass, self.peek, self.abandon_a_pass, self.two_iterators, self.fork]
-        for action in self.chance.choices(actions, [3, 3, 2, 3, 1], k=self.chance.randint(2, 6)):
+        actions = [self.whole_pass, self.peek, self.abandon_a_pass, self.two_iterators, self.look, self.fork]
+        for action in self.chance.choices(actions, [3, 3, 2, 3, 2, 1], k=self.chance.randint(2, 7)):
             action()
             assert self.kept_are_intact()
 
 
-def open_feeds(chance, case, world_size, stack):
-    """One rank on a private server, or every rank on a named one."""
+def open_tested_feeds(chance, case, world_size, stack):
+    """One rank on a private server or on none, or every rank on a named one."""
     options = {"workers": chance.choice([1, 2, 4]), "memory": chance.choice([None, "160MiB"]), "timeout": 60}
     if chance.random() < 0.3 or (case.made.hooked and world_size > 1):
         name = f"model-{os.getpid()}"
@@ -186,14 +244,24 @@ def open_feeds(chance, case, world_size, stack):
         ranks = range(world_size)
         return {rank: stack.enter_context(shmfeed.connect(name, rank=rank, world_size=world_size)) for rank in ranks}
     rank = chance.randrange(world_size)
+    options |= {"workers": 0} if chance.random() < 0.25 else {}
     return {rank: stack.enter_context(shmfeed.start(case.pipeline, rank=rank, world_size=world_size, **options))}
 
 
+def open_feeds(chance, case, world_size, stack):
+    feeds = open_tested_feeds(chance, case, world_size, stack)
+    for rank, feed in feeds.items():
+        oracle = stack.enter_context(shmfeed.start(case.pipeline, workers=0, rank=rank, world_size=world_size))
+        feeds[rank] = Compared(feed, oracle)
+    return feeds
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SHMFEED_CASES", 60))))
-def test_a_feed_gives_what_the_model_says_whatever_its_consumer_does(seed, tmp_path, monkeypatch):
+def test_a_feed_gives_what_the_model_says_whatever_its_consumer_does(seed, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     chance = random.Random(seed)
     case = random_case(chance)
+    request.addfinalizer(case.made.close)
     model, saved = Model(case), None
     consumer = Consumer(chance, model)
     for _ in range(chance.choice([1, 1, 2])):

@@ -1,10 +1,10 @@
 """Mistakes in user code get an error that says what happened, where, and what to do."""
 
 import itertools
-import threading
 
 import numpy as np
 import pytest
+from support import run
 from user_checks import Indexed, batches_of, feed_of
 
 import shmfeed
@@ -195,11 +195,24 @@ def test_a_pad_that_the_type_cannot_hold_is_refused():
         batches_of(shmfeed.samples(Indexed(4, lambda i: np.ones(i + 1, "u1"))), 2, pad=-1)
 
 
-def test_the_part_that_cannot_be_pickled_is_named():
-    source = Indexed(3, int)
-    source.guard = threading.Lock()
-    with pytest.raises(UsageError, match=r"\.guard, a lock"):
-        batches_of(shmfeed.samples(source), 2)
+def test_where_code_must_be_pickled_the_part_that_cannot_be_is_named():
+    source = """
+        import threading, numpy as np, polars as pl, shmfeed
+
+        class Augment:
+            def __init__(self):
+                self.tools = {"guard": threading.Lock()}
+                self.frame = pl.DataFrame({"row": np.arange(300_000)}).sort("row", descending=True)
+
+        augment = Augment()
+        count = lambda rows: rows + len(augment.frame.filter(pl.col("row") % 2 == 0).sort("row"))
+        count(0)
+        try:
+            shmfeed.start(shmfeed.Pipeline(np.arange(8), 4, shuffle=False, map_batch=count))
+        except shmfeed.UsageError as error:
+            print(error)
+    """
+    assert "map_batch (which uses 'augment').tools['guard'], a lock" in run(source)
 
 
 def test_an_empty_source_is_refused(tmp_path):

@@ -10,7 +10,8 @@ import time
 import h5py
 import numpy as np
 import pytest
-from user_checks import Indexed, batches_of, epochs_of, feed_of, joined, megabytes
+from support import run_with_helpers
+from user_checks import batches_of, epochs_of, feed_of, joined
 
 import shmfeed
 
@@ -123,7 +124,7 @@ def test_a_file_that_is_opened_on_first_use_has_its_own_position_in_each_worker(
     assert joined(batches_of(shmfeed.samples(Reader()), 8, workers=4)) == list(range(400))
 
 
-def test_open_hdf5_objects_and_memmaps_are_reopened_and_never_copied(tmp_path):
+def test_open_hdf5_objects_and_memmaps_are_never_copied(tmp_path):
     shape = (4096, 1 << 18)
     mapped = np.lib.format.open_memmap(tmp_path / "big.npy", "w+", "u1", shape)
     mapped[:30, 0] = range(30)
@@ -131,62 +132,94 @@ def test_open_hdf5_objects_and_memmaps_are_reopened_and_never_copied(tmp_path):
         file.create_dataset("x", shape, "u1", chunks=(1, 1024))[:30, 0] = range(30)
         file["group/y"] = np.arange(30)
 
-    class Holder:
-        def __init__(self, file):
-            self.file, self.x, self.group, self.view = file, file["x"], file["group"], mapped[1:]
+    source = """
+        import sys, h5py, numpy as np, shmfeed
+        from user_checks import feed_of, joined, megabytes_with_trainer
 
-        def __len__(self):
-            return 29
+        class Holder:
+            def __init__(self, file, mapped):
+                self.file, self.x, self.group, self.view = file, file["x"], file["group"], mapped[1:]
 
-        def __getitem__(self, i):
-            return np.array([self.file["x"][i, 0], self.x[i, 0], self.group["y"][i], self.view[i, 0] - 1])
+            def __len__(self):
+                return 29
 
-    with h5py.File(tmp_path / "big.h5") as file, feed_of(shmfeed.samples(Holder(file)), 4) as feed:
-        assert joined(feed) == [[i] * 4 for i in range(29)]
-        assert megabytes(feed, "Pss_Anon") + megabytes(feed, "Pss_Shmem") < 250
+            def __getitem__(self, i):
+                return np.array([self.file["x"][i, 0], self.x[i, 0], self.group["y"][i], self.view[i, 0] - 1])
+
+        holder = Holder(h5py.File(sys.argv[1]), np.load(sys.argv[2], "r+"))
+        with feed_of(shmfeed.samples(holder), 4) as feed:
+            assert joined(feed) == [[i] * 4 for i in range(29)]
+            print(megabytes_with_trainer(feed))
+    """
+    assert float(run_with_helpers(source, tmp_path / "big.h5", tmp_path / "big.npy")) < 250
 
 
-@pytest.mark.parametrize("lazy", [False, True])
-def test_arrays_are_held_once_however_many_workers_run(lazy):
-    class Holder:
-        values = None
+@pytest.mark.parametrize("loading", ["eager", "lazy"])
+def test_arrays_are_held_once_however_many_workers_run(loading):
+    source = """
+        import os, sys, time, numpy as np, shmfeed
+        from user_checks import feed_of, joined, megabytes_with_trainer
 
-        def __len__(self):
-            return 200
+        class Holder:
+            values = None
 
-        def load(self):
-            self.values = np.ones((200, 1 << 19), "u1")
+            def __len__(self):
+                return 200
 
-        def __getitem__(self, i):
-            if self.values is None:
-                self.load()
-            return self.values[i].sum(), os.getpid()
+            def load(self):
+                self.values = np.ones((200, 1 << 20), "u1")
 
-    holder = Holder()
-    if not lazy:
-        holder.load()
-    with feed_of(shmfeed.samples(holder), 4, workers=6) as feed:
-        batches = list(feed) + list(feed)
-        assert joined(batches, 0) == [1 << 19] * 400
-        assert len(set(joined(batches, 1))) > 2
-        assert 100 < megabytes(feed, "Pss_Anon") + megabytes(feed, "Pss_Shmem") < 200
+            def __getitem__(self, i):
+                if self.values is None:
+                    self.load()
+                time.sleep(0.001)
+                return self.values[i].sum(), os.getpid()
+
+        holder = Holder()
+        if "eager" in sys.argv:
+            holder.load()
+        with feed_of(shmfeed.samples(holder), 4, workers=6) as feed:
+            batches = list(feed) + list(feed)
+            assert joined(batches, 0) == [1 << 20] * 400
+            assert len(set(joined(batches, 1))) > 2
+            print(megabytes_with_trainer(feed))
+    """
+    assert 200 < float(run_with_helpers(source, loading)) < 340
+
+
+def test_a_worker_costs_little_beside_a_large_trainer():
+    source = """
+        import numpy as np, shmfeed
+        from user_checks import Indexed, feed_of, megabytes_with_trainer
+
+        weights, records = np.ones(200 << 20, "u1"), [{"id": number} for number in range(400_000)]
+        for workers in (2, 10):
+            with feed_of(shmfeed.samples(Indexed(4000, lambda i: np.full(100, i))), 8, workers=workers) as feed:
+                assert len(list(feed)) == 500
+                print(megabytes_with_trainer(feed))
+    """
+    few, many = map(float, run_with_helpers(source).split())
+    assert (many - few) / 8 < 4
 
 
 def test_many_epochs_with_validation_leave_memory_descriptors_and_processes_level():
-    def usage(feed):
-        stats = feed.stats()
-        pids = {stats.pid, *stats.template_pids, *stats.worker_pids}
-        return len(pids), sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in pids), megabytes(feed, "Pss_Anon")
+    source = """
+        import os, numpy as np, shmfeed
+        from support import pids
+        from user_checks import Indexed, feed_of, megabytes, megabytes_with_trainer
 
-    source = shmfeed.batches(Indexed(5, lambda i: np.ones((8, 1000))))
-    with feed_of(source, shuffle=True) as train, feed_of(source) as validation:
-        seen = []
-        for epoch in range(200):
-            assert len(list(train)) == len(list(validation.epoch(0))) == 5
-            if epoch in (20, 199):
-                seen.append(np.add(usage(train), usage(validation)))
-    assert (seen[1] - seen[0])[:2].tolist() == [0, 0]
-    assert (seen[1] - seen[0])[2] < 5
+        source = shmfeed.batches(Indexed(5, lambda i: np.ones((8, 1000))))
+        with feed_of(source, shuffle=True) as train, feed_of(source) as validation:
+            for epoch in range(200):
+                assert len(list(train)) == len(list(validation.epoch(0))) == 5
+                if epoch in (20, 199):
+                    everyone = pids(train) + pids(validation)
+                    descriptors = sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in everyone)
+                    print(len(everyone), descriptors, megabytes_with_trainer(train) + megabytes(validation, "Pss_Anon"))
+    """
+    early, late = np.loadtxt(run_with_helpers(source).splitlines())
+    assert (late - early)[:2].tolist() == [0, 0]
+    assert (late - early)[2] < 5
 
 
 def run_script(text, folder, **environment):
@@ -225,28 +258,34 @@ def test_classes_in_main_need_no_guard_and_may_use_modules_beside_them(tmp_path)
 
 @pytest.mark.heavy
 def test_a_torch_dataset_gives_arrays_is_seeded_and_imports_torch_once():
-    import torch
+    source = """
+        import numpy as np, psutil, torch, shmfeed
+        from user_checks import feed_of, joined, megabytes_with_trainer
 
-    class Noisy(torch.utils.data.Dataset):
-        def __init__(self):
-            self.values, self.generator = torch.arange(40.0), torch.Generator()
+        class Noisy(torch.utils.data.Dataset):
+            def __init__(self):
+                self.values, self.generator = torch.arange(40.0), torch.Generator()
 
-        def __len__(self):
-            return 40
+            def __len__(self):
+                return 40
 
-        def __getitem__(self, i):
-            return self.values[i], torch.cat([torch.rand(1), torch.rand(1, generator=self.generator)])
+            def __getitem__(self, i):
+                return self.values[i], torch.cat([torch.rand(1), torch.rand(1, generator=self.generator)])
 
-    runs, memory = [], []
-    for workers in (1, 9):
-        with feed_of(shmfeed.samples(Noisy()), 4, workers=workers) as feed:
-            runs.append(list(feed))
-            memory.append(megabytes(feed, "Pss_Anon"))
-    assert {(type(field), field.dtype.name) for field in runs[0][0]} == {(np.ndarray, "float32")}
-    assert joined(runs[0], 0) == list(range(40))
-    assert joined(runs[0], 1) == joined(runs[1], 1)
-    assert len(np.unique(joined(runs[0], 1))) == 80
-    assert (memory[1] - memory[0]) / 8 < 10
+        runs, alone = [], psutil.Process().memory_info()
+        print((alone.rss - alone.shared) >> 20)
+        for workers in (1, 9):
+            with feed_of(shmfeed.samples(Noisy()), 4, workers=workers) as feed:
+                runs.append(list(feed))
+                print(megabytes_with_trainer(feed))
+        assert {(type(field), field.dtype.name) for field in runs[0][0]} == {(np.ndarray, "float32")}
+        assert joined(runs[0], 0) == list(range(40))
+        assert joined(runs[0], 1) == joined(runs[1], 1)
+        assert len(np.unique(joined(runs[0], 1))) == 80
+    """
+    alone, with_one, with_nine = map(float, run_with_helpers(source).split())
+    assert with_one < 1.75 * alone
+    assert (with_nine - with_one) / 8 < 10
 
 
 @pytest.mark.heavy

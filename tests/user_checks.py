@@ -1,9 +1,10 @@
 """What the tests of user code and of chosen rows share."""
 
+import os
 from contextlib import contextmanager
 
 import numpy as np
-import psutil
+from support import pids
 
 import shmfeed
 
@@ -30,6 +31,16 @@ def joined(batches, field=None):
     return np.concatenate([batch if field is None else batch[field] for batch in batches]).tolist()
 
 
+def log_call(path, *values):
+    """Leaves a line that the test can read, from whichever process runs the user's code."""
+    with open(path, "a") as file:
+        file.write(" ".join(map(str, values)) + "\n")
+
+
+def logged_calls(path):
+    return [tuple(map(int, line.split())) for line in path.read_text().splitlines()] if path.exists() else []
+
+
 class Indexed:
     """`length` items, each made by `make(index)`."""
 
@@ -43,11 +54,19 @@ class Indexed:
         return self.make(index)
 
 
+def megabytes_with_trainer(feed):
+    """Anonymous and shared memory in all. A fork shares the trainer's pages, so only the sum means anything."""
+    return sum(_megabytes([os.getpid(), *pids(feed)], field) for field in ("Pss_Anon", "Pss_Shmem"))
+
+
 def megabytes(feed, field):
     """The sum of a field of smaps_rollup over the server's processes."""
-    stats, total = feed.stats(), 0
-    for pid in {stats.pid, *stats.template_pids, *stats.worker_pids}:
-        assert psutil.pid_exists(pid)
+    return _megabytes(pids(feed), field)
+
+
+def _megabytes(processes, field):
+    total = 0
+    for pid in set(processes):
         with open(f"/proc/{pid}/smaps_rollup") as lines:
             total += next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
     return total / 1024
