@@ -34,17 +34,20 @@ def script(source, *arguments, **options):
     return subprocess.Popen(command, text=True, **pipes | options)
 
 
-def run(source, *arguments, **options):
+def run(source, *arguments, seconds=200, **options):
     with script(source, *arguments, **options) as process:
-        out, errors = process.communicate(timeout=200)
+        try:
+            out, errors = process.communicate(timeout=seconds)
+        finally:
+            process.kill()
     assert process.returncode == 0, errors
     return out
 
 
-def run_with_helpers(source, *arguments, **environment):
+def run_with_helpers(source, *arguments, **options):
     """As `run`, for a script that imports this file or `user_checks`."""
     folders = [os.path.dirname(__file__), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return run(source, *arguments, env=os.environ | environment | {"PYTHONPATH": os.pathsep.join(folders)})
+    return run(source, *arguments, env=os.environ | {"PYTHONPATH": os.pathsep.join(folders)}, **options)
 
 
 def pids(feed):
