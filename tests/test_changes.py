@@ -47,6 +47,8 @@ def test_each_change_to_an_object_takes_effect_at_the_next_pass(workers, monkeyp
         seen = [joined(feed)]
         for change in changes:
             change()
+            # Long enough for a worker to look at its object again.
+            time.sleep(0.1)
             seen.append(joined(feed))
             assert seen[-1] == data.expected() != seen[-2]
 

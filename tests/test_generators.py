@@ -76,7 +76,8 @@ def test_the_generators_of_abandoned_passes_are_closed(tmp_path, options):
         for _ in range(12):
             assert len(list(itertools.islice(feed, 4))) == 4
         assert {epoch for epoch, _ in logged_calls(tmp_path / "open")} >= set(range(12))
-        until(lambda: still_open() <= 2)
+        # A named server keeps the latest few, which another client may want.
+        until(lambda: still_open() <= (3 if "name" in options else 2))
     assert options["workers"] or still_open() == 0
 
 

@@ -48,6 +48,22 @@ def test_no_other_process_runs_and_a_sample_is_made_only_when_asked_for(capsys):
         list(feed)
 
 
+def test_the_caller_can_fork_beside_many_feeds_that_are_open_or_closed():
+    source = """
+        import os, numpy as np, shmfeed
+
+        def fork():
+            print(os.waitpid(os.fork() or os._exit(0), 0)[1], flush=True)
+
+        feeds = [shmfeed.start(shmfeed.Pipeline(np.arange(8), 4, shuffle=True), workers=0) for _ in range(12)]
+        fork()
+        for feed in feeds:
+            feed.close()
+        fork()
+    """
+    assert run(source) == "0\n0\n"
+
+
 @pytest.mark.parametrize(("saving", "loading"), [(0, 2), (2, 0)])
 def test_a_position_carries_over_between_workers_and_none(saving, loading):
     pipeline = numbered(50, map_sample=noisy)

@@ -11,12 +11,14 @@ import random
 from collections import Counter, defaultdict
 from contextlib import ExitStack
 from itertools import count, islice, zip_longest
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 from model_sources import random_case
 
 import shmfeed
+from shmfeed.local import LocalSupplier
 
 
 def shares(total, base, unit, world_size, drop_last):
@@ -35,7 +37,10 @@ def shares(total, base, unit, world_size, drop_last):
 
 
 def contents(batch):
-    return [(key, values.shape, values.dtype.str, values.tobytes()) for key, values in batch.items()]
+    return [
+        (key, values.shape, values.dtype.str, values.tolist() if values.dtype.hasobject else values.tobytes())
+        for key, values in batch.items()
+    ]
 
 
 def first_ids(batch):
@@ -250,6 +255,9 @@ def open_tested_feeds(chance, case, world_size, stack):
 
 def open_feeds(chance, case, world_size, stack):
     feeds = open_tested_feeds(chance, case, world_size, stack)
+    if case.made.hooked and world_size > 1:
+        # Ranks may share hooks only through a named server, in case they are random. These are not.
+        stack.enter_context(patch.object(LocalSupplier, "shared", True))
     for rank, feed in feeds.items():
         oracle = stack.enter_context(shmfeed.start(case.pipeline, workers=0, rank=rank, world_size=world_size))
         feeds[rank] = Compared(feed, oracle)

@@ -281,7 +281,7 @@ def test_stdout_may_be_closed_or_lack_a_flush(change):
 def test_a_thousand_ragged_fields_with_long_names_arrive():
     names = [f"{number}_".ljust(76, "x") for number in range(1000)]
     (batch,) = batches_of(np.arange(2), 2, pad=-1, map_sample=lambda row: dict.fromkeys(names, [row] * (row + 1)))
-    assert {name: values.tolist() for name, values in batch.items()} == dict.fromkeys(names, [[0, -1], [1, 1]])
+    assert {name: values.tolist() for name, values in batch.items()} == {name: [[0, -1], [1, 1]] for name in names}
 
 
 POLARS = """
