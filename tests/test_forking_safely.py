@@ -14,7 +14,8 @@ import shmfeed
 FORKS = int(os.environ.get("SHMFEED_FORKS", 5))
 
 STEPS = {
-    "numpy": "step = lambda: np.linalg.inv(np.random.rand(150, 150))",
+    "numpy": "step = lambda: np.sort(np.random.rand(100_000))",
+    "blas": "step = lambda: np.linalg.inv(np.random.rand(150, 150))",
     "tensorflow": "import tensorflow as tf; step = tf.function(lambda: tf.linalg.inv(tf.random.normal((150, 150))))",
     "jax": "import jax; square = jax.jit(lambda x: x @ x); step = lambda: float(square(np.ones((300, 300))).sum())",
     "torch": "import torch; step = lambda: (torch.rand(300, 300, requires_grad=True) ** 2).sum().backward()",
@@ -66,12 +67,12 @@ TRAINER = """
 """
 
 
-@pytest.mark.timeout(60 + 10 * FORKS)
+@pytest.mark.timeout(60 + 3 * FORKS)
 @pytest.mark.parametrize(
-    "library", [name if name == "numpy" else pytest.param(name, marks=pytest.mark.heavy) for name in STEPS]
+    "library", [name if name in ("numpy", "blas") else pytest.param(name, marks=pytest.mark.heavy) for name in STEPS]
 )
 def test_starts_beside_training_threads_never_hang_warn_or_leave_a_process(library):
-    assert run_with_helpers(TRAINER, STEPS[library], FORKS, seconds=50 + 10 * FORKS) == ""
+    assert run_with_helpers(TRAINER, STEPS[library], FORKS, seconds=40 + 3 * FORKS) == ""
 
 
 @pytest.mark.heavy
