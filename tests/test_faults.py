@@ -165,7 +165,8 @@ def test_a_hook_that_cannot_be_replayed_is_an_error_and_not_another_stream():
     with shmfeed.start(pipeline, workers=1) as feed:
         batches = iter(feed)
         next(batches)
-        for pid in pids(feed)[1:]:
+        stats = feed.stats()
+        for pid in (*stats.template_pids, *stats.worker_pids):
             os.kill(pid, signal.SIGKILL)
         with pytest.raises(shmfeed.UserCodeError, match="another result"):
             list(batches)
