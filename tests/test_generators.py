@@ -51,11 +51,11 @@ def test_a_replay_after_a_death_may_take_longer_than_the_timeout():
             time.sleep(0.01)
             yield np.full(1 << 18, item, "i4")
 
-    with feed_of(shmfeed.generator(generate, steps=220), workers=1, timeout=0.8, memory="80MiB") as feed:
+    with feed_of(shmfeed.generator(generate, steps=130), workers=1, timeout=0.6, memory="80MiB") as feed:
         batches = (batch[0] for batch in feed)
-        got = list(itertools.islice(batches, 150))
+        got = list(itertools.islice(batches, 90))
         os.kill(feed.stats().worker_pids[0], signal.SIGKILL)
-        assert [*got, *batches] == list(range(220))
+        assert [*got, *batches] == list(range(130))
         assert feed.stats().workers_replaced == 1
 
 

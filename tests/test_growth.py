@@ -64,11 +64,11 @@ def test_workers_grow_only_as_far_as_the_budget_pays():
 @pytest.mark.parametrize("stage", ["samples", "map_sample"])
 def test_a_batch_may_take_longer_than_the_timeout_and_lose_no_sample(stage):
     def slowing(row):
-        time.sleep(0.05 * (row >= 32))
+        time.sleep(0.03 * (row >= 32))
         return row
 
     source = shmfeed.samples(Indexed(64, slowing)) if stage == "samples" else np.arange(64)
     options = {"map_sample": slowing} if stage == "map_sample" else {}
-    with feed_of(source, 32, workers=1, timeout=0.6, on_error="skip", **options) as feed:
+    with feed_of(source, 32, workers=1, timeout=0.5, on_error="skip", **options) as feed:
         assert joined(feed) == list(range(64))
         assert (feed.stats().skipped, feed.stats().workers_replaced) == (0, 0)
