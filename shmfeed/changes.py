@@ -1,58 +1,98 @@
 """Notices what the caller changes in its objects after `start`, while the workers have a copy of them."""
 
+import argparse
 import weakref
+from types import FunctionType, ModuleType, SimpleNamespace
 
-from shmfeed.batching import snapshots
+from shmfeed.batching import objects, snapshots
+from shmfeed.batching.snapshots import Snapshot
 from shmfeed.batching.user_code import UserCode
 from shmfeed.errors import UsageError
+from shmfeed.protocol import Info
 
+# Code that uses one of these may read an attribute which it does not name.
+_READ_BY_OTHER_MEANS = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter", "format"}
 _watched: "weakref.WeakSet[Changes]" = weakref.WeakSet()
 
 
 class Changes:
-    def __init__(self, code: UserCode, volatile: list[str]) -> None:
-        """`volatile` are the parts that change whenever the objects are read, which the caller may do too."""
-        self._code, self._volatile = code, set(volatile)
-        self._state = self._state_now()
+    def __init__(self, code: UserCode, info: Info) -> None:
+        self._code, self._info = code, info
+        self._names = _names_in(code)
+        self._snapshot = self._take()
         #: Whether another feed was started from these objects in another state.
         self._is_shared = False
         _watched.add(self)
 
-    def _state_now(self) -> snapshots.Snapshot:
-        return snapshots.take(self._code.roots, snapshots.THOROUGH, self._volatile)
+    def _take(self) -> Snapshot:
+        return snapshots.take(self._code.roots, snapshots.THOROUGH, self._is_unused)
+
+    def _is_unused(self, holder: object, step: str) -> bool:
+        """Such as the best loss so far, which the trainer keeps in the same configuration as the loader's settings."""
+        if self._names is None or not step.startswith(".") or step.startswith(".__") or step[1:] in self._names:
+            return False
+        kind = type(holder)
+        is_read_by_users_alone = all(map(objects.is_users_class, kind.__mro__[:-1])) and kind is not object
+        return kind in (argparse.Namespace, SimpleNamespace, ModuleType) or is_read_by_users_alone
 
     @staticmethod
     def note_new_feed(code: UserCode) -> None:
+        ours = _holders(code) if _watched else set()
         for other in list(_watched):
-            if {*map(id, code.roots.values())} & {*map(id, other._code.roots.values())}:
-                other._is_shared |= bool(snapshots.changes(other._state, other._state_now()))
+            if ours & _holders(other._code) and snapshots.changes(other._snapshot, other._take()):
+                other._is_shared = True
 
-    def before(self, epoch: int) -> str | None:
+    def before(self, epoch: int, *, may_restart: bool) -> str | None:
         """A part that the workers have in an older state, now that a pass over that epoch begins."""
-        state = self._state_now()
-        changed = [path for path in snapshots.changes(self._state, state) if not self._is_epoch(path, state, epoch)]
+        now = self._take()
+        changed = [path for path in snapshots.changes(self._snapshot, now) if not self._is_ours(path, now, epoch)]
+        if not may_restart:
+            changed = [path for path in changed if not self._comes_from_reading(path)]
         if not changed:
-            self._state, self._is_shared = state, False
+            self._snapshot, self._is_shared = now, False
             return None
         if self._is_shared:
             raise UsageError(
                 f"{changed[0]} was changed for another feed, so it is unclear which value this one should use. Give "
-                "each feed an object of its own, as with copy.copy(obj), or change it back."
+                "each feed an object of its own, as with copy.deepcopy(obj), or change it back."
             )
         return changed[0]
 
     def close(self) -> None:
         _watched.discard(self)
 
-    def _is_epoch(self, path: str, state: snapshots.Snapshot, epoch: int) -> bool:
-        """Whether the caller has only called `set_epoch` as we do."""
-        owners = (name for name, owner in self._code.told.items() if hasattr(owner, "set_epoch"))
-        if "epoch" not in path.lower() or not path.startswith(tuple(owners)) or path not in state:
+    def _comes_from_reading(self, path: str) -> bool:
+        """Whether the caller may merely have looked at a sample, and so have filled a cache or opened a file."""
+        before = self._snapshot.get(path)
+        if before is None:
+            return path.startswith(tuple(self._info.volatile))
+        return path in self._info.volatile
+
+    def _is_ours(self, path: str, now: Snapshot, epoch: int) -> bool:
+        """Whether the caller has only called `set_epoch`, as we do."""
+        values = self._info.epoch_effects.get(path)
+        if values is None:
             return False
-        value = state[path].content
-        if isinstance(value, int) and value != epoch:
+        is_the_epoch = values == [str(number) for number in range(len(values))]
+        expected = str(epoch) if is_the_epoch else values[epoch] if epoch < len(values) else None
+        if expected is not None and (path not in now or str(now[path].content) != expected):
             raise UsageError(
-                f"{path} was set to {value}, but this pass is epoch {epoch}, and shmfeed calls set_epoch({epoch}) "
-                f"itself. Leave your call out, or choose the epoch with feed.epoch({value})."
+                f"{path} is not what set_epoch({epoch}) makes it, which shmfeed calls for this pass. Leave your own "
+                "call out, or choose the epoch with feed.epoch(e)."
             )
-        return value == epoch
+        return True
+
+
+def _holders(code: UserCode) -> set[int]:
+    """The objects in which a setting may lie."""
+    found = objects.walk(code.roots, 1000)
+    return {id(each) for each in found if not isinstance(each, type | ModuleType | tuple) and objects.parts(each)}
+
+
+def _names_in(code: UserCode) -> set[object] | None:
+    """Every name and constant in the user's functions. None if they may read attributes that they do not name."""
+    functions = [found for found in objects.walk(code.roots) if isinstance(found, FunctionType)]
+    own = [each.__code__ for each in functions if objects.is_users_file(each.__code__.co_filename)]
+    steps = [step for each in own for step in objects.instructions(each) if isinstance(step[1], str)]
+    names: set[object] = {name for _, name in steps}
+    return None if names & _READ_BY_OTHER_MEANS or any(action == "IMPORT_NAME" for action, _ in steps) else names

@@ -64,15 +64,17 @@ class LocalSupplier:
         maker.guard.let_through(KeyboardInterrupt, bdb.BdbQuit)
         self._undo_log, self._digests, self._numbers = UndoLog(maker.code.roots), dict[int, int](), count(1)
         #: The epoch up to which the hooks have run on the user's own objects.
-        self._epoch = -1
+        self._epoch, self._is_planned = -1, False
+        self._volatile: tuple[str, ...] = ()
         try:
             with self.running(0), _no_breakpoints():
                 sizes, changed = maker.try_out(0)
                 maker.note_trial(changed)
+                self._volatile, self._is_planned = tuple(changed), True
                 if maker.can_be_tried:
                     maker.note_warm()
                 sizes = sizes if recipe.pad is None else maker.measure(TRIAL_SECONDS)
-                plan = make_plan(maker, sizes, volatile=changed)
+                plan = make_plan(maker, sizes)
             demand = Demand.here(plan, 1, shared=False)
             budget = demand.budget(memory)
         except BaseException:
@@ -107,19 +109,18 @@ class LocalSupplier:
         with self._undo_log.recording() if maker.code.told else nullcontext():
             for number in epochs:
                 maker.enter_epoch(number)
-            digest = snapshots.digest(snapshots.take(maker.code.told, snapshots.THOROUGH, self._volatile()))
+            state = snapshots.take(maker.code.told, snapshots.THOROUGH)
             if maker.is_cold and maker.can_be_tried:
                 with _no_breakpoints():
                     maker.warm_up()
-        if self._digests.setdefault(epoch, digest) != digest:
+        # What reading fills, such as a cache, stays when hooks are undone.
+        digest = snapshots.digest({path: sign for path, sign in state.items() if not path.startswith(self._volatile)})
+        if self._is_planned and self._digests.setdefault(epoch, digest) != digest:
             raise UserCodeError(
                 f"To reach epoch {epoch} again, the epoch hooks were run again, and gave another result. Draw their "
                 "randomness from random, np.random or shmfeed.rng(), which are seeded."
             )
         self._epoch = epoch
-
-    def _volatile(self) -> list[str]:
-        return self.info.volatile if hasattr(self, "info") else []
 
     def undo_hooks(self) -> None:
         self._undo_log.undo()

@@ -7,6 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from shmfeed import launch
+from shmfeed.batching import snapshots
 from shmfeed.batching.user_code import UserCode
 from shmfeed.changes import Changes
 from shmfeed.client import ranks
@@ -35,7 +36,7 @@ class PrivateServer:
 
     def _use(self, server: launch.Launched) -> None:
         self._server, self.connection, self.info = server, server.connection, server.connection.info
-        self._changes = Changes(self._code, self.info.volatile)
+        self._changes = Changes(self._code, self.info)
 
     def _launch(self) -> launch.Launched:
         recipe, settings = self._recipe, self._settings
@@ -46,7 +47,10 @@ class PrivateServer:
             with suppress(ForkError):
                 return launch.Launched(settings, owned=True, to_fork=recipe)
         self._needs_threads = True
-        settings = replace(settings, pipeline=shipping.ship(recipe), pickled=True, frameworks=loaded_frameworks())
+        own_settings = snapshots.settings(snapshots.take(self._code.roots, snapshots.THOROUGH))
+        settings = replace(
+            settings, pipeline=shipping.ship(recipe, own_settings), pickled=True, frameworks=loaded_frameworks()
+        )
         server = launch.Launched(settings, owned=True)
         try:
             require_same_first_batch(recipe, server.connection)
@@ -79,17 +83,19 @@ class PrivateServer:
         with self._lock:
             self._pass_has_begun = False
             undo_hooks(self._code)
-            if (changed := self._changes.before(epoch)) is None:
-                return False
             obstacles = {
-                "it has epoch hooks, which have already run on their copy": self.info.hooked and epoch > 0,
+                "its epoch hooks have already run on their copy": self._code.told and epoch > 0,
                 "its generator goes on from epoch to epoch": self.info.endless and epoch > 0,
                 "other processes may be reading from this server": self.shared,
             }
-            if obstacle := next((why for why, holds in obstacles.items() if holds), None):
+            obstacle = next((why for why, holds in obstacles.items() if holds), None)
+            if (changed := self._changes.before(epoch, may_restart=obstacle is None)) is None:
+                return False
+            if obstacle:
                 raise UsageError(
                     f"{changed} has changed since the feed started. That cannot reach the workers, since {obstacle}. "
-                    "Let your code choose the value by shmfeed.epoch(), or start a new feed."
+                    "Let your code choose the value by shmfeed.epoch(), or start a new feed. If you or Keras called a "
+                    "hook of the object, leave that out, or give the feed a copy.deepcopy of it."
                 )
             self._replace_server()
             return True

@@ -85,6 +85,8 @@ class Info(Record, frozen=True):
     padded: dict[str, list[int]]
     #: The parts of the user's objects that change as they are read, such as a cache.
     volatile: list[str] = []
+    #: Those that `set_epoch` changes, with their values in the first epochs.
+    epoch_effects: dict[str, list[str]] = {}
 
 
 # ---- From the server, on the Unix socket

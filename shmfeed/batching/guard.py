@@ -95,5 +95,8 @@ def _describe(error: BaseException, *, is_map: bool) -> str:
     if isinstance(error, TypeError) and len(lines) == 1 and is_map:
         summary, lines = f"{summary}. A tuple is unpacked, so give the map one argument for each field.", []
     if "Bad file descriptor" in summary:
-        summary += ". Workers cannot share a socket or pipe that was opened before start: open it on first use."
+        summary += (
+            ". Workers cannot share a socket or pipe, nor write to a readable file, that was opened before them. "
+            "Open it on first use, inside __getitem__ or the map."
+        )
     return f"{summary:.500}\n\n{''.join(lines)[-MAX_TRACEBACK:]}"

@@ -233,7 +233,8 @@ def _arrangement(lists: list[Any]) -> str:
     return xxh3_64_hexdigest(repr(ranks).encode())
 
 
-def make_plan(maker: Maker, sizes: Sizes, *, volatile: list[str], page_table_bytes: int = 0) -> Plan:
+def make_plan(maker: Maker, sizes: Sizes, *, page_table_bytes: int = 0, **learnt: Any) -> Plan:
+    """`learnt` are the fields of Info that only a trial tells."""
     recipe, source = maker.recipe, maker.recipe.source
     route = maker.route(sizes, seed=recipe.seed, batch_size=recipe.batch_size, drop_last=recipe.drop_last)
     total, generated = route.total, isinstance(source, Generated)
@@ -262,7 +263,7 @@ def make_plan(maker: Maker, sizes: Sizes, *, volatile: list[str], page_table_byt
         hooked=bool(source.hooked),
         fixed_shapes=maker.is_plain,
         padded=sizes.padded,
-        volatile=volatile,
+        **learnt,
     )
     return Plan(
         info=info,

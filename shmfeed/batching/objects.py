@@ -74,7 +74,7 @@ def attributes(holder: object) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def parts(holder: Any) -> list[tuple[str, Any]]:
+def parts(holder: Any, entries: int = SAMPLED_ENTRIES) -> list[tuple[str, Any]]:
     """What an object holds directly, each with the step that leads to it."""
     kind = type(holder)
     if kind is FunctionType:
@@ -83,20 +83,28 @@ def parts(holder: Any) -> list[tuple[str, Any]]:
         members = [(f".{name}", part) for name, part in vars(holder).items() if name != "__init__"]
         members = [(step, part) for step, part in members if not step.startswith(".__") or type(part) is FunctionType]
         return [*members, (".__bases__", holder.__bases__)] if is_users_class(holder) else []
+    if kind is ModuleType and holder.__name__ != "__main__" and is_users_file(vars(holder).get("__file__")):
+        return [
+            (f".{name}", part) for name, part in list(vars(holder).items()) if name[0] != "_" and not callable(part)
+        ]
+    if hasattr(kind, "iloc") and holder.ndim == 2:
+        return [(f"[{name!r:.60}]", column) for name, column in islice(holder.items(), entries)]
     if issubclass(kind, (*SCALARS, ModuleType, np.ndarray)) or _is_machinery(kind) or hasattr(kind, "iloc"):
         return []
     if issubclass(kind, MethodType | partial | property | staticmethod | classmethod):
         names = ("__self__", "__func__", "func", "args", "keywords", "fget")
         return [(f".{name}", getattr(holder, name)) for name in names if hasattr(holder, name)]
     if str(kind.__module__).startswith("keras") and hasattr(kind, "weights"):
-        return [(".weights", holder.weights)]
+        public = [(f".{name}", part) for name, part in attributes(holder).items() if name[0] != "_"]
+        settings = [(step, part) for step, part in public if isinstance(part, SCALARS)]
+        return [*settings, (".weights", holder.weights), (".layers", getattr(holder, "layers", None))]
     found = [(f".{name}", part) for name, part in list(attributes(holder).items())]
     for base in kind.__mro__ if hasattr(kind, "__slots__") else ():
         for name, slot in vars(base).items():
             with suppress(AttributeError):
                 found += [(f".{name}", slot.__get__(holder))] if type(slot) is MemberDescriptorType else []
     if issubclass(kind, CONTAINERS):
-        found += [(f"[{key!r:.60}]", part) for key, part in sampled_entries(holder)]
+        found += [(f"[{key!r:.200}]", part) for key, part in sampled_entries(holder, entries)]
     return [*found, (".__class__", kind)] if is_users_class(kind) else found
 
 
@@ -110,9 +118,15 @@ def _parts_of_function(function: FunctionType) -> list[tuple[str, Any]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):
             used[name] = cell.cell_contents
-    for name, module in [(name, part) for name, part in used.items() if isinstance(part, ModuleType)]:
-        taken = (name for action, name in instructions(function.__code__) if action in ("LOAD_ATTR", "LOAD_METHOD"))
-        used |= {f"{name}.{member}": vars(module)[member] for member in taken if member in vars(module)}
+    taken = [name for action, name in instructions(function.__code__) if action in ("LOAD_ATTR", "LOAD_METHOD")]
+    modules = [(name, part) for name, part in used.items() if isinstance(part, ModuleType)]
+    for name, module in modules:
+        members = {f"{name}.{member}": vars(module)[member] for member in taken if member in vars(module)}
+        used |= members
+        known = [each for _, each in modules]
+        modules += [
+            (path, part) for path, part in members.items() if isinstance(part, ModuleType) and part not in known
+        ]
     found = [(f" (which uses {name!r})", part) for name, part in used.items()]
     return [*found, (".__defaults__", function.__defaults__), (".__kwdefaults__", function.__kwdefaults__)]
 
@@ -122,15 +136,15 @@ def base_of(container: object) -> Any:
     return next(kind for kind in CONTAINERS if issubclass(type(container), kind))
 
 
-def sampled_entries(container: Any) -> list[tuple[Any, Any]]:
+def sampled_entries(container: Any, most: int) -> list[tuple[Any, Any]]:
     base = base_of(container)
     length = base.__len__(container)
-    step = length // SAMPLED_ENTRIES + 1
+    step = length // most + 1
     if base in (list, tuple):
         return [(index, base.__getitem__(container, index)) for index in range(0, length, step)]
     entries = dict.items(container) if base is dict else enumerate(base.__iter__(container))
     # Passing over an entry writes to it, so only the first are looked at.
-    return list(islice(entries, SAMPLED_ENTRIES))
+    return list(islice(entries, most))
 
 
 def walk(roots: dict[str, object], most: int = MAX_OBJECTS) -> Iterator[object]:

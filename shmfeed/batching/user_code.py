@@ -49,21 +49,24 @@ class UserCode:
 
     def enter_epoch(self, epoch: int, guard: Guard) -> None:
         """Take the objects from the epoch before to this one."""
-        calls: list[tuple[Stage, str, int, tuple[int, ...]]] = [
-            (Stage.HOOK_END, "on_epoch_end", epoch - 1, ()),
-            (Stage.SET_EPOCH, "set_epoch", epoch, (epoch,)),
-            (Stage.HOOK_BEGIN, "on_epoch_begin", epoch, ()),
-        ]
-        for stage, name, number, arguments in calls if epoch else calls[1:]:
-            for items in self.items:
-                if method := user.hook(items.owner, name):
-                    guard.seeder.set_epoch(number)
-                    try:
-                        guard.call((stage, 0, number), number, 0, method, *arguments)
-                    except Unlocated as error:
-                        raise error.at(f"{items.label}.{name}", f"epoch {number}") from None
-                    guard.seeder.match_twins()
+        if epoch:
+            self._call_hook("on_epoch_end", Stage.HOOK_END, epoch - 1, guard)
+        self.set_epoch(epoch, guard)
+        self._call_hook("on_epoch_begin", Stage.HOOK_BEGIN, epoch, guard)
         self.require_same_lengths(epoch)
+
+    def set_epoch(self, epoch: int, guard: Guard) -> None:
+        self._call_hook("set_epoch", Stage.SET_EPOCH, epoch, guard, epoch)
+
+    def _call_hook(self, name: str, stage: Stage, epoch: int, guard: Guard, *arguments: int) -> None:
+        for items in self.items:
+            if method := user.hook(items.owner, name):
+                guard.seeder.set_epoch(epoch)
+                try:
+                    guard.call((stage, 0, epoch), epoch, 0, method, *arguments)
+                except Unlocated as error:
+                    raise error.at(f"{items.label}.{name}", f"epoch {epoch}") from None
+                guard.seeder.match_twins()
 
     def require_same_lengths(self, epoch: int) -> None:
         for items in self.items:

@@ -1,4 +1,4 @@
-"""Watching and tying processes, their descriptors and their heaps."""
+"""Watching and tying processes, and their heaps."""
 
 import ctypes
 import fcntl
@@ -6,9 +6,8 @@ import mmap
 import os
 import select
 import signal
-import stat
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -48,8 +47,11 @@ def wait_for_children(seconds: float) -> None:
                 time.sleep(0.001)
 
 
-def die_with(tether: int) -> None:
-    """Lead a new process group, which the kernel kills when the pipe's other end closes, whatever we are doing then."""
+def die_with(tether: int) -> int:
+    """Lead a new process group, which the kernel kills when the pipe's other end closes, whatever we are doing then.
+
+    Returns the descriptor that must stay open for that.
+    """
     os.setpgid(0, 0)
     # Opened anew, since the owner belongs to the open file and an earlier template may still use the old one.
     own = os.open(f"/proc/self/fd/{tether}", os.O_RDONLY | os.O_NONBLOCK)
@@ -60,6 +62,7 @@ def die_with(tether: int) -> None:
     with suppress(BlockingIOError):
         os.read(own, 1)
         os._exit(1)
+    return own
 
 
 def is_readable(descriptor: int, seconds: float) -> bool:
@@ -102,63 +105,6 @@ def is_deadlocked(pid: int) -> bool:
 def page_table_bytes() -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
     return 1024 * next((int(line.split()[1]) for line in lines if line.startswith("VmPTE:")), 0)
-
-
-# ---- Descriptors
-
-
-def _descriptors() -> dict[int, int]:
-    """The mode of each but the standard three."""
-    modes = {}
-    for name in os.listdir("/proc/self/fd"):
-        with suppress(OSError):
-            modes[int(name)] = os.fstat(int(name)).st_mode
-    return {descriptor: mode for descriptor, mode in modes.items() if descriptor > 2}
-
-
-def count_handles() -> int:
-    """The number of things that a fork would share or lose: descriptors and threads."""
-    return len(os.listdir("/proc/self/task")) + len(_descriptors())
-
-
-def readable_files() -> list[tuple[int, int]]:
-    """The descriptor and flags of each regular file that is open for reading."""
-    files = [descriptor for descriptor, mode in _descriptors().items() if stat.S_ISREG(mode)]
-    flags = [
-        fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND | os.O_DIRECT) for descriptor in files
-    ]
-    return [
-        (descriptor, flag) for descriptor, flag in zip(files, flags, strict=True) if flag & os.O_ACCMODE != os.O_WRONLY
-    ]
-
-
-def unshare_offsets(files: list[tuple[int, int]]) -> None:
-    """Give this process its own position in each, or workers would move each other's."""
-    for descriptor, flags in files:
-        try:
-            own = os.open(f"/proc/self/fd/{descriptor}", flags)
-        except OSError:
-            _disable(descriptor)
-            continue
-        with suppress(OSError):
-            os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
-        os.dup2(own, descriptor, inheritable=False)
-        os.close(own)
-
-
-def disable_streams(kept: Collection[int]) -> None:
-    """Workers would get each other's answers from a shared socket or pipe, and would keep its other end waiting."""
-    for descriptor, mode in _descriptors().items():
-        is_stream = stat.S_ISSOCK(mode) or stat.S_ISFIFO(mode) or not stat.S_IFMT(mode)
-        if is_stream and descriptor not in kept:
-            _disable(descriptor)
-
-
-def _disable(descriptor: int) -> None:
-    """Any use of it now fails. Were it closed, its number would come to mean another file."""
-    dead = os.open(os.devnull, os.O_PATH)
-    os.dup2(dead, descriptor, inheritable=False)
-    os.close(dead)
 
 
 # ---- A worker's share of the machine

@@ -12,11 +12,13 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from shmfeed.batching.progress import RECORD
 from shmfeed.errors import NeedsThreads, ShmfeedError
-from shmfeed.linux import memory, processes
+from shmfeed.linux import descriptors, memory, processes
+from shmfeed.linux.descriptors import Inherited
 from shmfeed.processes.control import BOX_SIZE, TO_CHILD, Born, Examine, Fork, Reaped, Stuck
 from shmfeed.protocol import Channel, Failure, frame
 
@@ -43,6 +45,7 @@ class ServerLine(Channel[Any]):
 
 #: This process's own, once it has one.
 _own: list[ServerLine] = []
+_tether: list[int] = []
 
 
 def connect(descriptor: int, box: int | None = None) -> ServerLine:
@@ -75,13 +78,26 @@ def run_and_exit(function: Callable[[], object]) -> NoReturn:
         os._exit(0)
 
 
-def fork(files: list[tuple[int, int]] | None = None, *, bare: bool = False) -> int:
-    """As `os.fork`, but the child can use its files, thread pools and proxies. `files` are `readable_files()`."""
+def die_with(tether: int) -> None:
+    _tether[:] = [processes.die_with(tether)]
+
+
+def inherited(*kept: int, with_kernel_objects: bool = False) -> Inherited:
+    """What a fork must make its own. The queues of `multiprocessing` are made for many writers, as of log records."""
+    registry = getattr(sys.modules.get("multiprocessing.util"), "_afterfork_registry", {})
+    queues = [each for each in list(registry.values()) if type(each).__module__ == "multiprocessing.queues"]
+    writers = [each._writer.fileno() for each in queues if not each._writer.closed]
+    lines = [line.socket.fileno() for line in _own]
+    return descriptors.inherited([*kept, *writers, *lines, *_tether], with_kernel_objects=with_kernel_objects)
+
+
+def fork(make_own: Callable[[], None], *, bare: bool = False) -> int:
+    """As `os.fork`, but the child can use its thread pools and proxies, once `make_own` has dealt with its files."""
     pools = _thread_pools()
     if pid := processes.bare_fork() if bare and threading.active_count() == 1 else os.fork():
         return pid
     try:
-        processes.unshare_offsets(processes.readable_files() if files is None else files)
+        make_own()
         for pool in pools:
             # With no thread on its books, it starts new ones.
             pool._threads, pool._work_queue = set(), queue.SimpleQueue()
@@ -118,7 +134,7 @@ def fork_on_request(line: ServerLine, *, has_user_code: bool = True) -> Child:
                 line.send(Reaped(pid, code))
 
     # Listed once, since every page that is written to around a fork becomes that worker's own.
-    files = processes.readable_files()
+    handles = inherited()
     signal.signal(signal.SIGCHLD, reap)
     while True:
         order = line.next(descriptors=True)
@@ -127,7 +143,8 @@ def fork_on_request(line: ServerLine, *, has_user_code: bool = True) -> Child:
                 line.send(Stuck())
             continue
         own, box, other = (line.descriptors.pop(0) for _ in range(3))
-        if not fork(files, bare=not has_user_code):
+        # The hook of a later epoch may go on with a socket that an earlier one opened.
+        if not fork(partial(handles.make_own, keep_streams=not order.is_worker), bare=not has_user_code):
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             line.close()
             return Child(order, connect(own, box), other)
@@ -165,9 +182,9 @@ def in_child(function: Callable[[], T], record: mmap.mmap, timeout: float) -> T 
         results.flush()
         os.write(writer, b".")
 
-    files, (reader, writer) = processes.readable_files(), os.pipe()
+    handles, (reader, writer) = inherited(), os.pipe()
     with open(memory.memfd("result"), "w+b") as results:
-        if not (pid := fork(files)):
+        if not (pid := fork(handles.make_own)):
             run_and_exit(answer)
         os.close(writer)
         try:

@@ -4,10 +4,13 @@ import os
 import runpy
 import sys
 import traceback
+from collections.abc import Hashable
 from functools import reduce
 from importlib import import_module
 
+from shmfeed.batching import snapshots
 from shmfeed.batching.seeding import Seeder
+from shmfeed.batching.user_code import UserCode
 from shmfeed.errors import ShmfeedError, UsageError, UserCodeError
 from shmfeed.plan.recipe import Recipe
 from shmfeed.processes import shipping
@@ -16,7 +19,7 @@ from shmfeed.processes import shipping
 def load(source: int | str) -> Recipe:
     """From the descriptor of a pickle, or from `module:attribute`."""
     try:
-        recipe = shipping.unpack(source)[0] if isinstance(source, int) else _import(source)
+        recipe, *callers_settings = shipping.unpack(source) if isinstance(source, int) else [_import(source)]
     except ShmfeedError:
         raise
     except (Exception, SystemExit) as error:
@@ -26,7 +29,19 @@ def load(source: int | str) -> Recipe:
         raise UsageError(
             f"{source} is a {type(recipe).__name__}. Name a shmfeed.Pipeline, or a function that returns one."
         )
+    for expected in callers_settings:
+        _require_same_settings(recipe, expected)
     return recipe
+
+
+def _require_same_settings(recipe: Recipe, expected: dict[str, Hashable]) -> None:
+    for path, value in snapshots.settings(snapshots.take(UserCode(recipe).roots, snapshots.THOROUGH)).items():
+        if expected.get(path, value) != value:
+            raise UsageError(
+                f"{path} is {expected[path]!s:.60} in your process, but {value!s:.60} when its module is imported "
+                "afresh. Each worker does that, since your code needs threads that a fork does not carry (as "
+                "TensorFlow, JAX and polars do). Keep the value in the object, or use workers=0."
+            )
 
 
 def _import(spec: str) -> object:

@@ -10,6 +10,7 @@ import mmap
 import os
 import signal
 import sys
+import threading
 import warnings
 from contextlib import suppress
 from typing import Any, NoReturn
@@ -21,7 +22,7 @@ from numpy.lib.array_utils import byte_bounds
 from shmfeed.batching import objects
 from shmfeed.batching.held_generators import global_generator, module_names
 from shmfeed.batching.user_code import UserCode
-from shmfeed.errors import NeedsThreads
+from shmfeed.errors import NeedsThreads, UsageError
 from shmfeed.linux import memory, processes
 from shmfeed.plan.recipe import Recipe
 from shmfeed.processes import forking, template
@@ -36,7 +37,9 @@ _retired: list[object] = []
 
 def fork_origin(recipe: Recipe, settings: Settings, descriptor: int) -> int:
     """Returns its pid. `descriptor` is its socket to the server."""
-    _flush()
+    reachable = list(objects.walk(UserCode(recipe).roots))
+    _refuse_own_threads(reachable)
+    _flush(reachable)
     module_names(len(sys.modules))
     if torch := sys.modules.get("torch"):
         # This waits for a thread that is drawing numbers, whose lock would stay taken in the fork.
@@ -47,7 +50,7 @@ def fork_origin(recipe: Recipe, settings: Settings, descriptor: int) -> int:
     try:
         # JAX and Python warn of any fork beside threads. If this one needs them, that is found out.
         with warnings.catch_warnings(action="ignore"):
-            pid = forking.fork()
+            pid = forking.fork(lambda: forking.inherited(descriptor, with_kernel_objects=True).make_own())
         if not pid:
             forking.run_and_exit(lambda: _serve(recipe, settings, descriptor))
     finally:
@@ -57,9 +60,23 @@ def fork_origin(recipe: Recipe, settings: Settings, descriptor: int) -> int:
     return pid
 
 
-def _flush() -> None:
+def _refuse_own_threads(reachable: list[object]) -> None:
+    """Code that waits for such a thread only so long would go on without it, and deliver something else."""
+    held = set(map(id, reachable))
+    for thread in threading.enumerate():
+        target = vars(thread).get("_target") or type(thread).run
+        owners = [thread, getattr(target, "__self__", thread)]
+        is_users = objects.is_users_file(getattr(getattr(target, "__code__", None), "co_filename", None))
+        if is_users and thread is not threading.current_thread() and held.intersection(map(id, owners)):
+            raise UsageError(
+                f"Your object has a thread running ({thread.name}), which workers would not have. Start it on first "
+                "use, inside __getitem__ or the map, or leave it out: workers read ahead by themselves."
+            )
+
+
+def _flush(reachable: list[Any]) -> None:
     """What is still buffered would be written again by each worker."""
-    for stream in (sys.stdout, sys.stderr):
+    for stream in (sys.stdout, sys.stderr, *(each for each in reachable if isinstance(each, io.IOBase))):
         with suppress(AttributeError, OSError, ValueError):
             stream.flush()
     if h5py := sys.modules.get("h5py"):
@@ -70,20 +87,20 @@ def _flush() -> None:
 
 def _serve(recipe: Recipe, settings: Settings, descriptor: int) -> None:
     gc.freeze()
-    _leave_the_caller(descriptor)
+    _leave_the_caller()
     processes.adopt_orphans()
     try:
         child = forking.fork_on_request(forking.connect(descriptor))
     except (EOFError, ConnectionError):
         # The server has ended, and the kernel is killing all the rest.
         return processes.wait_for_children(EXIT_SECONDS)
-    processes.die_with(child.descriptor)
+    forking.die_with(child.descriptor)
     _limit_libraries()
     _detach_shared_memory(UserCode(recipe))
     return template.serve_first(child.line, settings, recipe)
 
 
-def _leave_the_caller(descriptor: int) -> None:
+def _leave_the_caller() -> None:
     # In a session of its own, Ctrl-C reaches only the script, which then closes its feed.
     os.setsid()
     # These two are set only by the main thread, which after a fork is this one.
@@ -92,7 +109,6 @@ def _leave_the_caller(descriptor: int) -> None:
         if callable(signal.getsignal(number)):
             _retired.append(signal.signal(number, signal.SIG_DFL))
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    processes.disable_streams(kept=[descriptor])
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     # A notebook's streams need its threads, and any stream's lock may have been held by one.
     _retired.extend([sys.stdout, sys.stderr])
@@ -101,6 +117,7 @@ def _leave_the_caller(descriptor: int) -> None:
         for number in (1, 2)
     )
     os.environ.update(ENVIRONMENT)
+    warnings.filterwarnings("ignore", ".*fork")
     # Another thread may have been drawing from it.
     numpy_generator: Any = global_generator("numpy.random")
     numpy_generator._bit_generator.lock._at_fork_reinit()
@@ -126,12 +143,15 @@ def _refuse_tensorflow() -> NoReturn:
 
 def _detach_shared_memory(code: UserCode) -> None:
     """A worker's writes must not reach the user's files, nor a hook of one epoch reach the workers of another."""
+    found: Any
     for found in objects.walk(code.roots):
         mapped = objects.memmap_under(found)
         if mapped is not None and mapped.mode in ("r+", "w+") and mapped.filename and os.path.exists(mapped.filename):
             skipped = mapped.offset % mmap.ALLOCATIONGRANULARITY
             address, size = mapped.ctypes.data - skipped, mapped.nbytes + skipped
             memory.map_privately(os.fspath(mapped.filename), mapped.offset - skipped, address, size)
+            # Or a cache in it would be marked as filled, by a flag that all workers see, with only one having the rows.
+            found.flags.writeable = False
     spans = filter(None, map(_shared_span, objects.walk(code.told)))
     memory.replace_pages(memory.read_pages((low, high) for low, high in spans if high - low <= MAX_SETTING_BYTES))
 

@@ -17,10 +17,10 @@ from shmfeed.plan.recipe import Recipe
 
 # These have no setting that changes a result, and any process can import them.
 _LIBRARIES = {"numpy", "math", "operator", "_operator", "itertools", "functools", "random", "time", "shmfeed"}
-# These reach files or other code by name, or depend on the process, as the order of a set of strings does.
+# These reach files or other code by name, or depend on the process, as the order of a set or the text of an array does.
 _BUILTINS_THAT_REACH_OUT = {
     *("open", "input", "eval", "exec", "compile", "__import__", "breakpoint"),
-    *("globals", "vars", "getattr", "id", "hash", "set", "frozenset"),
+    *("globals", "vars", "getattr", "id", "hash", "set", "frozenset", "str", "repr", "format"),
 }
 _ACTIONS_THAT_REACH_OUT = {"IMPORT_NAME", "STORE_GLOBAL", "BUILD_SET"}
 _USUAL_ERRORS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
@@ -55,7 +55,11 @@ def _stands_alone(found: Any) -> bool:
         used = {name for action, name in steps if action == "LOAD_GLOBAL"}
         reaches_out = used & _BUILTINS_THAT_REACH_OUT or _ACTIONS_THAT_REACH_OUT & {action for action, _ in steps}
         are_real_builtins = all(_is_builtin(name) for name in used - found.__globals__.keys())
-        return objects.travels_by_value(found) and not reaches_out and are_real_builtins and not vars(found)
+        # A script may add a name that NumPy has dropped, such as np.Inf.
+        added = {name for _, name in steps if isinstance(name, str) and name in vars(np)} - {*np.__all__}
+        return (
+            not added and objects.travels_by_value(found) and not reaches_out and are_real_builtins and not vars(found)
+        )
     if kind in (partial, np.ufunc, np.random.Generator, np.random.RandomState, random.Random):
         return True
     home = found.__name__ if kind is ModuleType else getattr(found, "__module__", None) if callable(found) else None

@@ -7,6 +7,7 @@ thus runs once, every worker sees its result, and workers of the epoch before ar
 import gc
 import os
 import sys
+import warnings
 
 import msgspec
 
@@ -22,6 +23,8 @@ from shmfeed.protocol import Failure
 def serve_first(line: forking.ServerLine, settings: Settings, recipe: Recipe | None = None) -> None:
     """As the template of epoch 0. With no `recipe`, it loads the one that the settings name."""
     processes.keep_heap()
+    # JAX and Python warn of any fork beside threads. If one needs them, that is found out.
+    warnings.filterwarnings("ignore", ".*fork")
     try:
         holder = Pickled(settings, line) if settings.pickled else InMemory(settings, line, recipe)
     except ShmfeedError as error:
@@ -45,7 +48,7 @@ def serve_first(line: forking.ServerLine, settings: Settings, recipe: Recipe | N
 def main() -> None:
     """As a fresh interpreter. Its arguments are the settings, and the descriptors that come with a Fork."""
     settings, (own, box, tether) = msgspec.json.decode(sys.argv[1], type=Settings), map(int, sys.argv[2:])
-    processes.die_with(tether)
+    forking.die_with(tether)
     forking.run_and_exit(lambda: serve_first(forking.connect(own, box), settings))
 
 

@@ -1,14 +1,16 @@
 """What the first template finds out about the user's code, on copies, before any worker runs it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from typing import Any, NamedTuple
 
-from shmfeed.batching import purity
+from shmfeed.batching import purity, snapshots
 from shmfeed.batching.maker import Maker, Sizes
 from shmfeed.batching.makers import make_plan
-from shmfeed.errors import BudgetError, NeedsThreads
-from shmfeed.linux import processes
+from shmfeed.errors import BudgetError, NeedsThreads, ShmfeedError
+from shmfeed.linux import descriptors
 from shmfeed.plan.budget import Demand
 from shmfeed.plan.summary import Plan
 from shmfeed.processes.control import Settings
@@ -19,6 +21,7 @@ TRIAL_SECONDS = 0.02
 THOROUGH_SECONDS = 3.0
 # An object is refused once this many copies have shown the same. Randomness that we cannot seed would not last so long.
 CONFIRMATIONS = 10
+EPOCHS_TRIED = 3
 
 #: A function's result on a copy of the maker, which it may spoil. None if it crashed or hung.
 OnCopy = Callable[[Callable[[Maker], Any]], Any]
@@ -31,29 +34,43 @@ class Findings(NamedTuple):
     #: Whether it left no thread running and nothing open, which workers would lack or share.
     leaves_no_handles: bool
     answers_hold: bool
+    epoch_effects: dict[str, list[str]]
 
 
 def _examine(seconds: float, maker: Maker) -> Findings:
     maker.close_files()
     maker.guard.keep_errors()
-    handles = processes.count_handles()
+    handles = descriptors.count_handles()
     sizes, changed = maker.try_out(seconds)
     if "CUDA" in str(maker.guard.last_error):
         # The caller's use of a GPU makes it unusable in a fork, but a fresh interpreter can do without it.
         raise NeedsThreads
     answers_hold = all(watch.first_answer_holds() for watch in maker.batcher.watches.values())
     maker.close_files()
-    return Findings(sizes, changed, processes.count_handles() == handles, answers_hold)
+    leaves_no_handles = descriptors.count_handles() == handles
+    return Findings(sizes, changed, leaves_no_handles, answers_hold, _epoch_effects(maker))
+
+
+def _epoch_effects(maker: Maker) -> dict[str, list[str]]:
+    """What `set_epoch` changes, with its values in the first epochs, so that the caller's own calls are recognised."""
+    states = []
+    for epoch in range(EPOCHS_TRIED) if any(hasattr(owner, "set_epoch") for owner in maker.code.told.values()) else ():
+        with suppress(ShmfeedError):
+            if epoch:
+                maker.code.set_epoch(epoch, maker.guard)
+        states.append(snapshots.take(maker.code.roots, snapshots.THOROUGH))
+    changed = {path for before, after in pairwise(states) for path in snapshots.changes(before, after)}
+    return {path: [str(state[path].content) if path in state else "" for state in states] for path in changed}
 
 
 def plan(maker: Maker, on_copy: OnCopy, settings: Settings, page_table_bytes: int) -> tuple[Plan, bool]:
     """The plan, and whether the template itself may run the user's code."""
     summary = partial(make_plan, maker, page_table_bytes=page_table_bytes)
     if not maker.can_be_tried:
-        return summary(maker.measure(0), volatile=[]), False
+        return summary(maker.measure(0)), False
     findings: Findings | None = on_copy(partial(_examine, TRIAL_SECONDS))
     if findings is None:
-        return summary(Sizes(), volatile=[]), False
+        return summary(Sizes()), False
     if findings.changed or not findings.answers_hold:
         for place, items in enumerate(maker.code.items):
             if (
@@ -63,12 +80,13 @@ def plan(maker: Maker, on_copy: OnCopy, settings: Settings, page_table_bytes: in
             ):
                 raise purity.refusal(items, "index 1 gives another item once others have been read")
     maker.note_trial(findings.changed)
-    result = summary(findings.sizes, volatile=findings.changed)
+    summary = partial(summary, volatile=findings.changed, epoch_effects=findings.epoch_effects)
+    result = summary(findings.sizes)
     try:
         Demand.here(result, settings.workers, shared=settings.name is not None).budget(settings.memory)
     except BudgetError:
         thorough: Findings = on_copy(partial(_examine, THOROUGH_SECONDS)) or findings
-        result = summary(thorough.sizes, volatile=findings.changed)
+        result = summary(thorough.sizes)
     return result, findings.leaves_no_handles
 
 

@@ -32,7 +32,7 @@ MIN_BOOT_SECONDS = 10
 # A process that has been silent for this long is looked at. One that is stopped or deadlocked is not waited for.
 SILENT_SECONDS = 0.25
 STOPPED_SECONDS = 1.0
-EXIT_SECONDS = 2
+FINISH_SECONDS, EXIT_SECONDS = 1.5, 2
 
 
 @dataclass(eq=False)
@@ -260,6 +260,12 @@ class Crew:
 
     def dismiss(self) -> None:
         """End every process, and wait until it is gone."""
+        if self.origin:
+            # One that is killed inside the user's code may hold a lock that it shares with the caller.
+            deadline = time.monotonic() + FINISH_SECONDS
+            for worker in self.workers.values():
+                if worker.tasks and worker.link.open:
+                    worker.link.wait_for_end(max(deadline - time.monotonic(), 0.001))
         os.close(self._our_end)
         for template in self._interpreters[-1:]:
             template.kill()
@@ -291,7 +297,10 @@ class Crew:
         culprit = process if process.pid or process.parent is None else process.parent
         is_in_call = call_in(process.progress or bytes(RECORD.size)) != NO_CALL
         if silence > min(STOPPED_SECONDS, self._settings.timeout) and processes.status(culprit.pid)[:1] == ["T"]:
-            self._bury(culprit, blameless=True) if culprit is not self.origin else os.kill(culprit.pid, signal.SIGCONT)
+            if culprit is self.origin:
+                os.kill(culprit.pid, signal.SIGCONT)
+            else:
+                self._bury(culprit, blameless=True)
         elif process.condemned:
             self._bury(process)
         elif (self._scheduler or is_in_call) and (process.pid or culprit.ready) and silence > self._allowance(process):
