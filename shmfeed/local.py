@@ -7,29 +7,34 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
+from typing import TypeVar
 
 from shmfeed import protocol
 from shmfeed.arena import layout
 from shmfeed.batching import snapshots
 from shmfeed.batching.makers import make_plan, maker_for
+from shmfeed.batching.probing import refuse_cursors, trial_seconds
 from shmfeed.batching.undoing import UndoLog
 from shmfeed.batching.user_code import UserCode
 from shmfeed.client.supplier import Delivery
 from shmfeed.errors import ShmfeedError, UsageError, UserCodeError
+from shmfeed.linux.disk import MAP_NORESERVE
 from shmfeed.plan.budget import Demand
 from shmfeed.plan.recipe import Recipe
+from shmfeed.plan.summary import Plan
 from shmfeed.plan.tasks import CloseRun, Done, Task
 from shmfeed.protocol import Answer, Failure, Notice, Parcel, Starved, Stats, View
 from shmfeed.server.dispatcher import NO_CALL, Spawn
 from shmfeed.server.scheduler import Scheduler
 
-# Long enough to see which axes are padded.
-TRIAL_SECONDS = 0.02
+T = TypeVar("T")
+# With no `memory`.
+WINDOW, LARGEST_BATCH = 1 << 30, 256 << 20
 # The user's code is seeded through global generators, so it runs on one thread at a time.
 _lock = threading.RLock()
 #: The suppliers whose hooks have changed the user's objects.
@@ -64,31 +69,53 @@ class LocalSupplier:
         maker.guard.let_through(KeyboardInterrupt, bdb.BdbQuit)
         self._undo_log, self._digests, self._numbers = UndoLog(maker.code.roots), dict[int, int](), count(1)
         #: The epoch up to which the hooks have run on the user's own objects.
-        self._epoch, self._is_planned = -1, False
-        self._volatile: tuple[str, ...] = ()
+        self._epoch = -1
+        self._volatile: tuple[str, ...] | None = None
         try:
-            with self.running(0), _no_breakpoints():
-                sizes, changed = maker.try_out(0)
-                maker.note_trial(changed)
-                self._volatile, self._is_planned = tuple(changed), True
-                if maker.can_be_tried:
-                    maker.note_warm()
-                sizes = sizes if recipe.pad is None else maker.measure(TRIAL_SECONDS)
-                plan = make_plan(maker, sizes)
+            plan = self._plan(memory)
             demand = Demand.here(plan, 1, shared=False)
             budget = demand.budget(memory)
         except BaseException:
             self.undo_hooks()
             raise
         if memory is None:
-            # Only the pages that are used take memory, so no batch need be refused.
-            window = budget.window if plan.route.keeps_inputs else max(budget.window, demand.limit // 4096 * 1024)
-            budget = replace(budget, window=window, largest_batch=max(budget.largest_batch, demand.limit // 4096 * 512))
-        self.info, self._arena = plan.info, memoryview(mmap.mmap(-1, budget.arena, mmap.MAP_PRIVATE))
+            # Only the pages that are used take memory, so few batches need be refused.
+            window = budget.window if plan.route.keeps_inputs else max(budget.window, WINDOW)
+            budget = replace(budget, window=window, largest_batch=max(budget.largest_batch, LARGEST_BATCH))
+        self.info, self._arena = plan.info, memoryview(mmap.mmap(-1, budget.arena, mmap.MAP_PRIVATE | MAP_NORESERVE))
         self._scheduler = Scheduler(budget, timeout=timeout, now=time.monotonic(), on_demand=True)
         self._client = self._scheduler.join(os.getpid())
         self._abandoned: list[int] = []
-        maker.attach(self._arena, self._ask_for_room, lambda function: function() == function())
+        maker.attach(self._arena, self._ask_for_room, self._is_repeatable)
+
+    def _plan(self, memory: int | None) -> Plan:
+        maker = self.maker
+        with self.running(0), self._recording(), _no_breakpoints():
+            sizes, changed = maker.try_out(0)
+            maker.note_trial(changed)
+            self._volatile = tuple(changed)
+            if maker.can_be_tried:
+                if changed:
+                    refuse_cursors(maker, lambda function: self._and_undo(partial(function, maker)))
+                maker.note_warm()
+                if maker.recipe.pad is not None or memory is not None:
+                    sizes = maker.measure(trial_seconds(maker, memory))
+            return make_plan(maker, sizes)
+
+    def _recording(self) -> AbstractContextManager[None]:
+        return self._undo_log.recording() if self.maker.code.told else nullcontext()
+
+    def _and_undo(self, function: Callable[[], T]) -> T:
+        """What a throwaway fork does for a worker."""
+        log = UndoLog(self.maker.code.roots)
+        with log.recording(), _no_breakpoints():
+            result = function()
+        with suppress(UserCodeError):
+            log.undo()
+        return result
+
+    def _is_repeatable(self, function: Callable[[], list[int]]) -> bool:
+        return self._and_undo(function) == self._and_undo(function)
 
     @contextmanager
     def running(self, epoch: int) -> Iterator[None]:
@@ -106,7 +133,7 @@ class LocalSupplier:
         _with_changes.add(self)
         # If a hook fails or is interrupted, the next try starts from the beginning.
         epochs, self._epoch = range(self._epoch + 1, epoch + 1), sys.maxsize
-        with self._undo_log.recording() if maker.code.told else nullcontext():
+        with self._recording():
             for number in epochs:
                 maker.enter_epoch(number)
             state = snapshots.take(maker.code.told, snapshots.THOROUGH)
@@ -114,8 +141,10 @@ class LocalSupplier:
                 with _no_breakpoints():
                     maker.warm_up()
         # What reading fills, such as a cache, stays when hooks are undone.
-        digest = snapshots.digest({path: sign for path, sign in state.items() if not path.startswith(self._volatile)})
-        if self._is_planned and self._digests.setdefault(epoch, digest) != digest:
+        digest = snapshots.digest(
+            {path: sign for path, sign in state.items() if not path.startswith(self._volatile or ())}
+        )
+        if self._volatile is not None and self._digests.setdefault(epoch, digest) != digest:
             raise UserCodeError(
                 f"To reach epoch {epoch} again, the epoch hooks were run again, and gave another result. Draw their "
                 "randomness from random, np.random or shmfeed.rng(), which are seeded."
@@ -123,9 +152,9 @@ class LocalSupplier:
         self._epoch = epoch
 
     def undo_hooks(self) -> None:
-        self._undo_log.undo()
         self._epoch = -1
         _with_changes.discard(self)
+        self._undo_log.undo()
 
     def _ask_for_room(self, size: int) -> int | None:
         return self._scheduler.dispatcher.need_room(0, size).offset
@@ -147,7 +176,11 @@ class LocalSupplier:
         dispatcher = self._scheduler.dispatcher
         try:
             with self.running(task.work.epoch):
+                for watch in self.maker.batcher.watches.values():
+                    watch.note_resume()
                 done = self.maker.run(task)
+                for watch in self.maker.batcher.watches.values():
+                    watch.note_pause()
         except ShmfeedError as error:
             done = Done(failure=Failure.of(error))
         except BaseException:
@@ -229,8 +262,9 @@ class LocalSupplier:
             with _lock, self.maker.guard.seeder.preserving():
                 self.maker.close_run(None)
                 self.maker.close_files()
+                self._arena = memoryview(b"")
+                self.maker.detach()
                 self.undo_hooks()
-                self._arena.obj.madvise(mmap.MADV_DONTNEED)  # type: ignore[attr-defined]
 
 
 @contextmanager

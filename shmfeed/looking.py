@@ -4,12 +4,15 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 from shmfeed.batching.makers import IndexedMaker
+from shmfeed.batching.undoing import UndoLog
+from shmfeed.batching.user_code import UserCode
 from shmfeed.errors import DataError, SelectionError, UsageError
 from shmfeed.formats.array import Indices
 from shmfeed.local import LocalSupplier
 from shmfeed.plan.recipe import Recipe, whole_number
 from shmfeed.plan.shares import RankShare
 from shmfeed.protocol import MAX_RANKS, MAX_STEPS, View
+from shmfeed.sources.user import Generated
 
 
 class BatchPlace(NamedTuple):
@@ -34,6 +37,16 @@ class BatchPlace(NamedTuple):
 
 
 def batch(recipe: Recipe, place: BatchPlace) -> Any:
+    # A generator may change what it reads, as by shuffling a list in place.
+    log = UndoLog(UserCode(recipe).roots if isinstance(recipe.source, Generated) else {})
+    try:
+        with log.recording():
+            return _batch(recipe, place)
+    finally:
+        log.undo()
+
+
+def _batch(recipe: Recipe, place: BatchPlace) -> Any:
     with closing(LocalSupplier(recipe)) as supplier:
         info = supplier.info
         # With several ranks, rows that are not known beforehand must be counted first.

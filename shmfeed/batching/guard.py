@@ -28,7 +28,7 @@ class Guard:
         self.seed, self.seeder = seed, seeder
         self._record: Any = bytearray(RECORD.size)
         self._calls = 0
-        self._uncaught: tuple[type[BaseException], ...] = (NeedsThreads,)
+        self.uncaught: tuple[type[BaseException], ...] = (NeedsThreads,)
         #: What the user's code last raised. It is kept only on request, since it holds their frames.
         self.last_error: BaseException | None = None
         self._keeps_errors = False
@@ -41,8 +41,11 @@ class Guard:
     def keep_errors(self) -> None:
         self._keeps_errors = True
 
+    def forget_error(self) -> None:
+        self.last_error = None
+
     def let_through(self, *kinds: type[BaseException]) -> None:
-        self._uncaught += kinds
+        self.uncaught += kinds
 
     def begin_task(self, fatal_calls: list[tuple[Call, str]]) -> None:
         self._fatal_calls = dict(fatal_calls)
@@ -57,7 +60,7 @@ class Guard:
         self.seeder.seed(derive(self.seed, stage, epoch, position, call[1] if stage == Stage.GENERATE else 0))
         try:
             return function(*arguments)
-        except self._uncaught:
+        except self.uncaught:
             raise
         except BaseException as error:
             self.last_error = error if self._keeps_errors else None

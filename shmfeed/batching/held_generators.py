@@ -12,11 +12,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_128_intdigest
 
-from shmfeed.batching.objects import attributes, is_users_class, is_users_file, named_globals, travels_by_value
+from shmfeed.batching.objects import (
+    SCALARS,
+    attributes,
+    base_of,
+    is_users_class,
+    is_users_file,
+    named_attributes,
+    named_globals,
+    travels_by_value,
+)
 
 # The search stays out of data: large containers, and whatever lies past this many objects.
 MAX_CONTAINER = 2000
-MAX_OBJECTS = 200_000
+MAX_OBJECTS, MAX_DEPTH = 200_000, 100
 # Packages whose own generators are seeded by name, or give no data. Looking through them would slow every start.
 _NOT_SEARCHED = {"shmfeed", "numpy", "scipy", "pandas", "h5py", "torch", "tensorflow", "keras", "jax"}
 
@@ -46,7 +55,8 @@ def find_generators(roots: Iterable[object], *, is_imported: bool) -> list[HeldG
     That order is the same for the user's own objects and for a pickle of them. `is_imported` means that they come
     from `shmfeed serve`'s import, for which it is the order in which a module's objects hold them.
     """
-    reachable = _reachable(roots, is_imported)
+    roots = list(roots)
+    reachable = _reachable(roots, _as_imported if is_imported else AsPickled(roots).children)
     found = {id(each): held for each in reachable if (held := as_generator(each))}
     globals_ = {id(global_generator(name)) for name in GLOBAL_GENERATORS}
     for each in _held_by_libraries(reachable):
@@ -132,43 +142,85 @@ def _module_of(found: Any) -> str:
     return str(found.__module__ if issubclass(kind, type | FunctionType) else kind.__module__)
 
 
-def _reachable(roots: Iterable[object], is_imported: bool) -> list[object]:
+def _reachable(roots: Iterable[object], children: Callable[[Any], Iterable[object]]) -> list[object]:
     """Objects that user code holds, through attributes, closures and the globals of its own modules."""
     found = list(roots)
     seen = set(map(id, found))
     for holder in found:
         if len(found) > MAX_OBJECTS:
             break
-        for child in _children(holder, is_imported):
+        for child in children(holder):
             if id(child) not in seen and not issubclass(type(child), str | bytes | int | float):
                 seen.add(id(child))
                 found.append(child)
     return found
 
 
-def _children(holder: Any, is_imported: bool) -> Iterable[object]:
+def _children(holder: Any) -> list[object]:
     kind = type(holder)
     if as_generator(holder) and "total_batches_seen" not in attributes(holder):
-        return ()
+        return []
     if kind is FunctionType:
         used = holder.__globals__ if is_users_file(holder.__code__.co_filename) else {}
-        if used and not is_imported and travels_by_value(holder):
-            # The rest of a script's globals, its model among them, have no part in the stream.
-            used = named_globals(holder)
-        return (holder.__closure__, holder.__defaults__, holder.__kwdefaults__, *used.values())
+        return [holder.__closure__, holder.__defaults__, holder.__kwdefaults__, *used.values()]
     if issubclass(kind, ModuleType):
-        return list(vars(holder).values()) if is_users_file(vars(holder).get("__file__")) else ()
+        return list(vars(holder).values()) if is_users_file(vars(holder).get("__file__")) else []
     if issubclass(kind, type):
-        return (*vars(holder).values(), *holder.__bases__) if is_users_class(holder) else ()
-    if issubclass(kind, list | tuple | dict | set) and _size(holder) > MAX_CONTAINER:
-        return ()
-    if not is_imported:
-        # Python keeps attributes inside an object until its `__dict__` is asked for, as unpickling does.
-        attributes(holder)
-        return gc.get_referents(holder)
-    own = attributes(holder)
-    return [part for each in gc.get_referents(holder) for part in (own.values() if each is own else (each,))]
+        return [*vars(holder).values(), *holder.__bases__] if is_users_class(holder) else []
+    if issubclass(kind, list | tuple | dict | set) and base_of(holder).__len__(holder) > MAX_CONTAINER:
+        return []
+    # Python keeps attributes inside an object until its `__dict__` is asked for, as unpickling does.
+    attributes(holder)
+    return gc.get_referents(holder)
 
 
-def _size(container: Any) -> int:
-    return next(kind for kind in (list, tuple, dict, set) if isinstance(container, kind)).__len__(container)
+def _as_imported(holder: Any) -> list[object]:
+    own = {} if isinstance(holder, FunctionType | ModuleType) else attributes(holder)
+    return [part for each in _children(holder) for part in (own.values() if each is own else (each,))]
+
+
+class AsPickled:
+    """What each object would hold after a trip through cloudpickle, which copies the code of a script.
+
+    The functions of one script then share the globals that any of them names, and no others. The script's model, or a
+    generator with which it only made its data, so has no part in the stream.
+    """
+
+    def __init__(self, roots: list[object]) -> None:
+        self._globals: dict[int, dict[str, object]] = {}
+        self._seen: set[int] = set()
+        for root in roots:
+            self._visit(root, MAX_DEPTH)
+
+    def _visit(self, found: Any, depth: int) -> None:
+        """In the order of a pickle, in which a function is complete only after all that it names."""
+        is_code = isinstance(found, FunctionType | type)
+        is_named = isinstance(found, ModuleType) or (is_code and not travels_by_value(found))
+        if (
+            is_named
+            or not depth
+            or id(found) in self._seen
+            or len(self._seen) > MAX_OBJECTS
+            or isinstance(found, SCALARS)
+        ):
+            return
+        self._seen.add(id(found))
+        if isinstance(found, FunctionType):
+            for part in (found.__kwdefaults__, found.__defaults__, found.__closure__, *named_globals(found).values()):
+                self._visit(part, depth - 1)
+            self._globals.setdefault(id(found.__globals__), {}).update(named_globals(found))
+        else:
+            first = found.__bases__ if is_code else (type(found),)
+            for part in (*first, *self.children(found)):
+                self._visit(part, depth - 1)
+
+    def children(self, holder: Any) -> list[object]:
+        kind = type(holder)
+        if kind is FunctionType and travels_by_value(holder) and is_users_file(holder.__code__.co_filename):
+            used = self._globals.get(id(holder.__globals__)) or named_globals(holder)
+            return [holder.__closure__, holder.__defaults__, holder.__kwdefaults__, *used.values()]
+        if issubclass(kind, type) and travels_by_value(holder):
+            return [*(vars(holder)[name] for name in sorted(vars(holder))), *holder.__bases__]
+        if hasattr(kind, "__slots__") and travels_by_value(kind) and not issubclass(kind, tuple):
+            return [named_attributes(holder), kind]
+        return _children(holder)

@@ -26,7 +26,7 @@ class Inputs:
         self._opened: dict[int, tuple[int, list[Batch]]] = {}
 
     def attach(self, arena: memoryview) -> None:
-        self.arena = np.frombuffer(arena, np.uint8)
+        self.arena, self._opened = np.frombuffer(arena, np.uint8), {}
 
     def begin_task(self, stored: dict[int, Stored], phases: list[Phase]) -> None:
         self.stored, self.phases = stored, phases

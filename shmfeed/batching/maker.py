@@ -48,10 +48,10 @@ class Maker:
     #: Whether there is user code for a trial to run.
     can_be_tried = True
 
-    def __init__(self, recipe: Recipe, *, is_imported: bool) -> None:
+    def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.code, self.inputs = recipe, UserCode(recipe), Inputs()
         self.code.refuse_running_generators()
-        self.guard = Guard(recipe.seed, Seeder(self.code.all, is_imported=is_imported))
+        self.guard = Guard(recipe.seed, Seeder(self.code.all, is_imported=recipe.is_imported))
         #: The epoch up to which the hooks have run.
         self.epoch = 0
         #: Whether the user's code is known to set things up on first use, and whether it has yet to do so here.
@@ -93,6 +93,12 @@ class Maker:
         """`ask(size)` trades the task's region for one of that size."""
         self._arena, self._ask, self._is_repeatable = arena, ask, is_repeatable
         self.inputs.attach(arena)
+
+    def detach(self) -> None:
+        """Let go of the arena, and of the frames of any error, which may hold views of it."""
+        self._arena = memoryview(b"")
+        self.inputs.attach(self._arena)
+        self.guard.forget_error()
 
     def enter_epoch(self, epoch: int) -> None:
         """Run the hooks that lead to that epoch from the one before."""
@@ -173,6 +179,8 @@ class Maker:
             skipped.clear()
         except ShmfeedError as error:
             facts = {"failure": Failure.of(error)}
+        except guard.uncaught:
+            raise
         except Exception:
             facts = {"failure": Failure.of(ServerError(f"A worker failed on {work!r:.300}:\n{traceback.format_exc()}"))}
         usage = Usage(perf_counter() - began, guard.disk_seconds, guard.decode_seconds, guard.user_seconds)

@@ -32,23 +32,19 @@ DECODE_BYTES_A_SECOND = 100e6
 MEASURED_ITEMS_A_SECOND = 200
 
 
-def maker_for(recipe: Recipe, workers: int, *, is_imported: bool = False) -> Maker:
+def maker_for(recipe: Recipe, workers: int) -> Maker:
     if isinstance(recipe.source, Generated):
-        return GeneratorMaker(recipe, is_imported=is_imported)
+        return GeneratorMaker(recipe)
     if not recipe.whole:
-        return RowMaker(recipe, workers, is_imported=is_imported)
-    return (
-        ItemMaker(recipe, is_imported=is_imported)
-        if recipe.batch_size
-        else WholeMaker(recipe, workers, is_imported=is_imported)
-    )
+        return RowMaker(recipe, workers)
+    return ItemMaker(recipe) if recipe.batch_size else WholeMaker(recipe, workers)
 
 
 class IndexedMaker(Maker):
     batcher: IndexedBatcher
 
-    def __init__(self, recipe: Recipe, workers: int, *, is_imported: bool) -> None:
-        super().__init__(recipe, is_imported=is_imported)
+    def __init__(self, recipe: Recipe, workers: int) -> None:
+        super().__init__(recipe)
         self.reading = arrange(recipe, workers)
         self.order = order_for(recipe, self.reading)(recipe, self.reading, self.guard, self.inputs)
 
@@ -82,8 +78,8 @@ class IndexedMaker(Maker):
 
 
 class WholeMaker(IndexedMaker):
-    def __init__(self, recipe: Recipe, workers: int, *, is_imported: bool) -> None:
-        super().__init__(recipe, workers, is_imported=is_imported)
+    def __init__(self, recipe: Recipe, workers: int) -> None:
+        super().__init__(recipe, workers)
         self.batcher = WholeBatcher(self.order)
 
     def first_rows(self, seconds: float) -> FirstRows:
@@ -93,8 +89,8 @@ class WholeMaker(IndexedMaker):
 class RowMaker(IndexedMaker):
     batcher: RowBatcher
 
-    def __init__(self, recipe: Recipe, workers: int, *, is_imported: bool) -> None:
-        super().__init__(recipe, workers, is_imported=is_imported)
+    def __init__(self, recipe: Recipe, workers: int) -> None:
+        super().__init__(recipe, workers)
         self.batcher = RowBatcher(self.order)
         self.is_plain, self.can_be_tried = self.batcher.reads_in_place, not self.batcher.reads_in_place
 
@@ -122,8 +118,8 @@ class RowMaker(IndexedMaker):
 
 
 class ItemMaker(Maker):
-    def __init__(self, recipe: Recipe, *, is_imported: bool) -> None:
-        super().__init__(recipe, is_imported=is_imported)
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
         self.batcher = ItemBatcher(recipe, self.guard, self.inputs)
 
     def first_rows(self, seconds: float) -> FirstRows:
@@ -156,8 +152,8 @@ class ItemMaker(Maker):
 class GeneratorMaker(Maker):
     can_be_tried = False
 
-    def __init__(self, recipe: Recipe, *, is_imported: bool) -> None:
-        super().__init__(recipe, is_imported=is_imported)
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
         self.batcher, self._generators = (
             GeneratorBatcher(recipe, self.guard, self.inputs),
             Generators(recipe, self.guard),
@@ -168,6 +164,10 @@ class GeneratorMaker(Maker):
         source = self.recipe.source
         total = source.steps and source.steps * (self.recipe.batch_size or 1)
         return GeneratorRoute(total=total, shards=len(source.shards or [None]), **common)
+
+    def plan_fields(self) -> dict[str, Any]:
+        # As from bytes to float64.
+        return super().plan_fields() | {"growth_by_maps": 8 if self.recipe.map_sample or self.recipe.map_batch else 1}
 
     def identity(self) -> dict[str, Any]:
         source = self.recipe.source

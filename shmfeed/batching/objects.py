@@ -48,9 +48,9 @@ def is_users_class(kind: type) -> bool:
     return home is None or kind.__module__ == "__main__" or is_users_file(vars(home).get("__file__"))
 
 
-def travels_by_value(function: FunctionType) -> bool:
+def travels_by_value(code: FunctionType | type) -> bool:
     """Whether a pickle holds its code and the globals that it names, and not only its name."""
-    return function.__module__ == "__main__" or "<" in function.__qualname__
+    return code.__module__ == "__main__" or "<" in code.__qualname__
 
 
 @lru_cache(1024)
@@ -72,6 +72,20 @@ def attributes(holder: object) -> dict[str, Any]:
     except (AttributeError, TypeError):
         return {}
     return found if isinstance(found, dict) else {}
+
+
+def slots(holder: object) -> dict[str, Any]:
+    found = {}
+    for base in type(holder).__mro__ if hasattr(type(holder), "__slots__") else ():
+        for name, slot in vars(base).items():
+            if type(slot) is MemberDescriptorType:
+                with suppress(AttributeError):
+                    found[name] = slot.__get__(holder)
+    return found
+
+
+def named_attributes(holder: object) -> dict[str, Any]:
+    return attributes(holder) | slots(holder)
 
 
 def parts(holder: Any, entries: int = SAMPLED_ENTRIES) -> list[tuple[str, Any]]:
@@ -98,11 +112,7 @@ def parts(holder: Any, entries: int = SAMPLED_ENTRIES) -> list[tuple[str, Any]]:
         public = [(f".{name}", part) for name, part in attributes(holder).items() if name[0] != "_"]
         settings = [(step, part) for step, part in public if isinstance(part, SCALARS)]
         return [*settings, (".weights", holder.weights), (".layers", getattr(holder, "layers", None))]
-    found = [(f".{name}", part) for name, part in list(attributes(holder).items())]
-    for base in kind.__mro__ if hasattr(kind, "__slots__") else ():
-        for name, slot in vars(base).items():
-            with suppress(AttributeError):
-                found += [(f".{name}", slot.__get__(holder))] if type(slot) is MemberDescriptorType else []
+    found = [(f".{name}", part) for name, part in named_attributes(holder).items()]
     if issubclass(kind, CONTAINERS):
         found += [(f"[{key!r:.200}]", part) for key, part in sampled_entries(holder, entries)]
     return [*found, (".__class__", kind)] if is_users_class(kind) else found
@@ -147,13 +157,17 @@ def sampled_entries(container: Any, most: int) -> list[tuple[Any, Any]]:
     return list(islice(entries, most))
 
 
-def walk(roots: dict[str, object], most: int = MAX_OBJECTS) -> Iterator[object]:
+def walk(roots: dict[str, object], most: int = MAX_OBJECTS, entries: int = SAMPLED_ENTRIES) -> Iterator[object]:
     queue, seen = deque(roots.values()), dict[int, object]()
     while queue and len(seen) < most:
         if id(found := queue.popleft()) not in seen:
             seen[id(found)] = found
             yield found
-            queue += [part for _, part in parts(found) if not issubclass(type(part), SCALARS) or isinstance(part, Enum)]
+            queue += [
+                part
+                for _, part in parts(found, entries)
+                if not issubclass(type(part), SCALARS) or isinstance(part, Enum)
+            ]
 
 
 def memmap_under(values: object) -> "np.memmap[Any, Any] | None":

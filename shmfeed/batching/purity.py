@@ -60,9 +60,18 @@ class Watch:
         self._witnesses: list[KnownItem] = []
         self._wanted, self._ends = min(WITNESSES, len(items)), (0, len(items) - 1)
         self._due = 0.0
+        self._paused_at: snapshots.Snapshot | None = None
 
     def _state_now(self) -> snapshots.Snapshot:
         return snapshots.take({"": self._items.owner}, snapshots.QUICK)
+
+    def note_pause(self) -> None:
+        """In the user's own process, where they may change the object between two tasks."""
+        self._paused_at = self._state_now()
+
+    def note_resume(self) -> None:
+        if self._paused_at is not None and snapshots.changes(self._paused_at, now := self._state_now()):
+            self._state, self._witnesses = now, []
 
     def note(self, epoch: int, position: int, row: int, item: object) -> None:
         if len(self._witnesses) < self._wanted:

@@ -73,7 +73,7 @@ def is_readable(descriptor: int, seconds: float) -> bool:
 
 
 def status(pid: int) -> list[str]:
-    """The fields of /proc/PID/stat from the state on, or none."""
+    """The fields of /proc/PID/stat from the state on, or none. It may be the id of a thread too."""
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
     except OSError:

@@ -47,8 +47,6 @@ class Budget:
     def enough_for(self, *, batch_bytes: int = 0, input_bytes: int = 0, window: int = 0) -> str:
         """A larger budget, under which results of those sizes fit, and the window is at least that large."""
         route = self.demand.plan.route
-        if route.batch_size is None:
-            batch_bytes = max(batch_bytes, input_bytes)
         window = max(window, replace(route, input_bytes=max(input_bytes, route.input_bytes)).least_window(batch_bytes))
         # A route may have no use for a window that large, at any budget.
         window = min(window, self.demand.within(1 << 50).window)

@@ -15,8 +15,13 @@ class Estimate:
         self._sizes, self._room = deque([size], maxlen=32), min(room, MAX_GROUP_BYTES)
         #: The largest recent result, the largest of all, and the seconds that one takes.
         self.size, self.largest, self.seconds = size, size, seconds
+        self._noted_bytes = self._noted = 0
         #: How many results to ask of one task. It starts at 1, so that the first comes quickly.
         self.group = 1
+
+    @property
+    def mean(self) -> int:
+        return self._noted_bytes // self._noted if self._noted else self.size
 
     def note_size(self, size: int) -> None:
         self._sizes.append(size)
@@ -25,6 +30,7 @@ class Estimate:
 
     def note(self, size: int, seconds: float, count: int) -> None:
         self.note_size(size)
+        self._noted_bytes, self._noted = self._noted_bytes + size, self._noted + 1
         self.seconds += (seconds / count - self.seconds) / 4
         if 2 * self.seconds > TASK_SECONDS:
             self.group = 1

@@ -1,7 +1,7 @@
 """What a pipeline is made of: a source, and how its batches are ordered and preprocessed."""
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NoReturn
 
 import numpy as np
@@ -28,6 +28,8 @@ class Recipe:
     pad: Any = None
     shuffle_window: int | None = None
     on_error: Literal["raise", "skip"] = "raise"
+    #: Whether the command line has imported it, which sets the order in which its random generators are seeded.
+    is_imported: bool = field(default=False, init=False, repr=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.source, Generated):
@@ -73,6 +75,9 @@ class Recipe:
 
     def __iter__(self) -> NoReturn:
         raise UsageError("A Pipeline is read through a feed: with shmfeed.start(pipeline) as feed: for batch in feed.")
+
+    def mark_imported(self, is_imported: bool) -> None:
+        object.__setattr__(self, "is_imported", is_imported)
 
     @property
     def whole(self) -> bool:

@@ -20,6 +20,8 @@ class Plan(Record, frozen=True, kw_only=True):
     batch_bytes: int = 0
     row_bytes: int = 0
     batch_seconds: float = 0.0
+    #: Where no batch could be tried, the most by which maps are taken to enlarge one.
+    growth_by_maps: int = 1
     #: What each process costs beyond the usual, and what the template holds for all.
     scratch_bytes: int = 0
     page_table_bytes: int = 0

@@ -24,15 +24,15 @@ from shmfeed.processes.control import Settings, loaded_frameworks
 T = TypeVar("T")
 
 
-def _maker(recipe: Recipe, settings: Settings, line: forking.ServerLine, *, is_imported: bool = False) -> Maker:
-    maker = maker_for(recipe, settings.workers or cgroups.usable_cores(), is_imported=is_imported)
+def _maker(recipe: Recipe, settings: Settings, line: forking.ServerLine) -> Maker:
+    maker = maker_for(recipe, settings.workers or cgroups.usable_cores())
     maker.guard.report_to(line.record)
     return maker
 
 
 def _load(settings: Settings, line: forking.ServerLine) -> Maker:
     assert settings.pipeline is not None
-    return _maker(loading.load(settings.pipeline), settings, line, is_imported=isinstance(settings.pipeline, str))
+    return _maker(loading.load(settings.pipeline), settings, line)
 
 
 def _run_hooks(maker: Maker, epochs: range, timeout: float) -> int:
@@ -118,6 +118,7 @@ class Pickled:
 
     def _unpickle(self) -> Maker:
         recipe, first_order = shipping.unpack(self._descriptor)
+        recipe.mark_imported(False)
         maker = _maker(recipe, self._settings, self._line)
         maker.resume(self._epoch, first_order)
         return maker

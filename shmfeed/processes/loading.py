@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Hashable
 from functools import reduce
 from importlib import import_module
+from typing import Any
 
 from shmfeed.batching import snapshots
 from shmfeed.batching.seeding import Seeder
@@ -29,6 +30,7 @@ def load(source: int | str) -> Recipe:
         raise UsageError(
             f"{source} is a {type(recipe).__name__}. Name a shmfeed.Pipeline, or a function that returns one."
         )
+    recipe.mark_imported(isinstance(source, str))
     for expected in callers_settings:
         _require_same_settings(recipe, expected)
     return recipe
@@ -44,7 +46,7 @@ def _require_same_settings(recipe: Recipe, expected: dict[str, Hashable]) -> Non
             )
 
 
-def _import(spec: str) -> object:
+def _import(spec: str) -> Any:
     # An object that shuffles itself when it is made then does so alike on every host, and after a restart.
     Seeder(()).seed(0)
     home, _, attribute = spec.rpartition(":")

@@ -11,8 +11,10 @@ import os
 import signal
 import sys
 import threading
+import time
 import warnings
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 import numpy as np
@@ -30,7 +32,7 @@ from shmfeed.processes.control import ENVIRONMENT, Settings
 
 # Shared memory up to this size is taken for a setting, such as the epoch, and anything larger for data.
 MAX_SETTING_BYTES = 1 << 20
-EXIT_SECONDS = 2
+MAX_CALL_SECONDS, EXIT_SECONDS = 5, 2
 #: The caller's objects that were replaced. Freeing one might flush or close something of the caller's.
 _retired: list[object] = []
 
@@ -49,7 +51,7 @@ def fork_origin(recipe: Recipe, settings: Settings, descriptor: int) -> int:
     gc.disable()
     try:
         # JAX and Python warn of any fork beside threads. If this one needs them, that is found out.
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), _no_threaded_blas(os.getpid()):
             pid = forking.fork(lambda: forking.inherited(descriptor, with_kernel_objects=True).make_own())
         if not pid:
             forking.run_and_exit(lambda: _serve(recipe, settings, descriptor))
@@ -58,6 +60,27 @@ def fork_origin(recipe: Recipe, settings: Settings, descriptor: int) -> int:
         if was_collecting:
             gc.enable()
     return pid
+
+
+@contextmanager
+def _no_threaded_blas(pid: int) -> Iterator[None]:
+    """OpenBLAS ends its threads at any fork, and a call that another thread is in would wait for them for ever."""
+    others = [each for each in threading.enumerate() if each is not threading.current_thread() and each.native_id]
+    limiter = threadpoolctl.threadpool_limits(1, "blas") if others else None
+    deadline = time.monotonic() + MAX_CALL_SECONDS
+    for thread in others:
+        frame = sys._current_frames().get(thread.ident or 0)
+        instruction = frame and frame.f_lasti
+        # Such a call spins, so a thread that sleeps or has moved on is in none that began before the limit.
+        while frame and frame.f_lasti == instruction and processes.status(thread.native_id or 0)[:1] == ["R"]:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.0002)
+    try:
+        yield
+    finally:
+        if limiter and os.getpid() == pid:
+            limiter.restore_original_limits()
 
 
 def _refuse_own_threads(reachable: list[object]) -> None:

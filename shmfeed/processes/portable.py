@@ -34,6 +34,7 @@ def is_portable(recipe: Recipe) -> bool:
         return True
     if (
         code.is_source
+        or recipe.is_imported
         or np.geterr() != _USUAL_ERRORS
         or any(column.dtype.hasobject for column in recipe.source.columns)
     ):

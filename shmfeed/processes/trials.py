@@ -1,30 +1,23 @@
 """What the first template finds out about the user's code, on copies, before any worker runs it."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from shmfeed.batching import purity, snapshots
+from shmfeed.batching import snapshots
 from shmfeed.batching.maker import Maker, Sizes
 from shmfeed.batching.makers import make_plan
+from shmfeed.batching.probing import OnCopy, refuse_cursors, trial_seconds
 from shmfeed.errors import BudgetError, NeedsThreads, ShmfeedError
 from shmfeed.linux import descriptors
 from shmfeed.plan.budget import Demand
 from shmfeed.plan.summary import Plan
 from shmfeed.processes.control import Settings
 
-# Slow samples are not all made for the trial: those made in this time stand for the rest of the batch.
-TRIAL_SECONDS = 0.02
 # Before a budget is refused, so that the figure which is given holds for more than the first items.
 THOROUGH_SECONDS = 3.0
-# An object is refused once this many copies have shown the same. Randomness that we cannot seed would not last so long.
-CONFIRMATIONS = 10
 EPOCHS_TRIED = 3
-
-#: A function's result on a copy of the maker, which it may spoil. None if it crashed or hung.
-OnCopy = Callable[[Callable[[Maker], Any]], Any]
 
 
 class Findings(NamedTuple):
@@ -68,17 +61,11 @@ def plan(maker: Maker, on_copy: OnCopy, settings: Settings, page_table_bytes: in
     summary = partial(make_plan, maker, page_table_bytes=page_table_bytes)
     if not maker.can_be_tried:
         return summary(maker.measure(0)), False
-    findings: Findings | None = on_copy(partial(_examine, TRIAL_SECONDS))
+    findings: Findings | None = on_copy(partial(_examine, trial_seconds(maker, settings.memory)))
     if findings is None:
         return summary(Sizes()), False
     if findings.changed or not findings.answers_hold:
-        for place, items in enumerate(maker.code.items):
-            if (
-                items.runs_code
-                and len(items) > 1
-                and _depends_on_earlier_calls(partial(on_copy, partial(_probe, place)))
-            ):
-                raise purity.refusal(items, "index 1 gives another item once others have been read")
+        refuse_cursors(maker, on_copy)
     maker.note_trial(findings.changed)
     summary = partial(summary, volatile=findings.changed, epoch_effects=findings.epoch_effects)
     result = summary(findings.sizes)
@@ -88,33 +75,3 @@ def plan(maker: Maker, on_copy: OnCopy, settings: Settings, page_table_bytes: in
         thorough: Findings = on_copy(partial(_examine, THOROUGH_SECONDS)) or findings
         result = summary(thorough.sizes)
     return result, findings.leaves_no_handles
-
-
-def _probe(place: int, maker: Maker) -> list[int]:
-    """The digests of one item, with the same seeds, at three points among other calls."""
-    items = maker.code.items[place]
-    answer = partial(purity.answer, items, maker.guard, 0, 0)
-    # A first call may make a generator that the next needs seeded.
-    answer(1)
-    maker.guard.seeder.search()
-    # Many a cursor rewinds, and many an object reshuffles, at its first or its last index.
-    before, _, _, after, again = map(answer, (1, 0, len(items) - 1, 1, 1))
-    return [before, after, again]
-
-
-def _depends_on_earlier_calls(probe: Callable[[], list[int] | None]) -> bool:
-    """Whether the item changes in the same way in every copy, or at least at the same points."""
-
-    def pattern(digests: list[int]) -> list[int]:
-        return [digests.index(digest) for digest in digests]
-
-    first = probe()
-    if not first or 0 in first or len(set(first)) == 1:
-        return False
-    same_values, same_points = True, len(set(first)) < len(first)
-    for _ in range(CONFIRMATIONS - 1):
-        again = probe() or []
-        same_values, same_points = same_values and again == first, same_points and pattern(again) == pattern(first)
-        if not (same_values or same_points):
-            return False
-    return True

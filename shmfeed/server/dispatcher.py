@@ -194,6 +194,7 @@ class Dispatcher:
             return
         if done.count:
             self.totals.inputs += done.count
+            self.placer.note_input(done)
             self.context.input_estimate.note(done.largest_bytes, seconds, done.count)
             self._inputs_on_disk = max(self._inputs_on_disk - 1, 0)
         if done.ended:

@@ -11,7 +11,7 @@ from shmfeed.plan.estimates import Estimate
 from shmfeed.plan.parts import Parts
 from shmfeed.plan.planner import Context
 from shmfeed.plan.regions import Job
-from shmfeed.plan.tasks import MakeBatches
+from shmfeed.plan.tasks import Done, MakeBatches
 from shmfeed.server.roster import Roster
 from shmfeed.server.stream import Limits, Stream
 
@@ -30,7 +30,7 @@ class Placer:
             Estimate(plan.batch_bytes, plan.batch_seconds, room),
             Estimate(plan.row_bytes),
         )
-        self._is_first_batch = True
+        self._is_first_batch, self._input_row_bytes = True, 0
         #: The stream that last evicted inputs. Two at once would only evict each other's.
         self._evictor: Stream | None = None
 
@@ -104,8 +104,25 @@ class Placer:
         at_once = 2 * sum(other.size or size for other in {*needed, job})
         raise self._full("One batch needs several of the source's own batches or chunks at once", at_once, size)
 
+    def note_input(self, done: Done) -> None:
+        if done.items and (rows := sum(done.items.rows)):
+            self._input_row_bytes = max(self._input_row_bytes, done.used_bytes // rows)
+
+    def _enough_for_inputs(self, size: int, window: int = 0) -> str:
+        """A budget for inputs like those so far and one of that size, and for the batches that will be made of them."""
+        plan, estimate = self._budget.demand.plan, self._context.input_estimate
+        largest, batch_bytes = max(size, estimate.largest), self.batch_estimate.largest
+        if not batch_bytes:
+            batch_bytes = max(self._input_row_bytes * (plan.route.batch_size or 1), largest) * plan.growth_by_maps
+        return self._budget.enough_for(
+            window=max(window, 4 * largest),
+            # The few that have been seen may be smaller than the rest.
+            input_bytes=2 * (estimate.mean or size),
+            batch_bytes=batch_bytes * 5 // 4,
+        )
+
     def _full(self, cause: str, window: int, size: int) -> BudgetError:
-        memory = self._budget.enough_for(window=window, input_bytes=max(size, self._context.input_estimate.largest))
+        memory = self._enough_for_inputs(size, window)
         return BudgetError(
             f"{cause}, and the arena's {self._budget.window / 1e6:.3g} MB for that is full. "
             f"Give memory={memory} or more."
@@ -116,8 +133,12 @@ class Placer:
         most = self._budget.window if is_input else self._budget.largest_batch
         if size > most:
             # Batches that vary seldom show their largest first.
-            sizes = {"input_bytes" if is_input else "batch_bytes": size * 5 // 4}
+            memory = (
+                self._enough_for_inputs(size * 3 // 2)
+                if is_input
+                else self._budget.enough_for(batch_bytes=size * 3 // 2)
+            )
             raise BudgetError(
                 f"A batch of {size / 1e6:.3g} MB is larger than the {most / 1e6:.3g} MB that the arena has for one. "
-                f"Give memory={self._budget.enough_for(**sizes)} or more, or make smaller batches."
+                f"Give memory={memory} or more, or make smaller batches."
             )
