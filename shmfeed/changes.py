@@ -46,8 +46,7 @@ class Changes:
         """A part that the workers have in an older state, now that a pass over that epoch begins."""
         now = self._take()
         changed = [path for path in snapshots.changes(self._snapshot, now) if not self._is_ours(path, now, epoch)]
-        if not may_restart:
-            changed = [path for path in changed if not self._comes_from_reading(path)]
+        changed = [path for path in changed if not self._comes_from_reading(path, strictly=may_restart)]
         if not changed:
             self._snapshot, self._is_shared = now, False
             return None
@@ -61,12 +60,19 @@ class Changes:
     def close(self) -> None:
         _watched.discard(self)
 
-    def _comes_from_reading(self, path: str) -> bool:
-        """Whether the caller may merely have looked at a sample, and so have filled a cache or opened a file."""
-        before = self._snapshot.get(path)
+    def _comes_from_reading(self, path: str, *, strictly: bool) -> bool:
+        """Whether the caller may merely have looked at a sample, and so have filled a cache or opened a file.
+
+        `strictly`, only a container may have grown. Labels that were loaded on first use might have been edited too.
+        """
+        before, volatile = self._snapshot.get(path), self._info.volatile
         if before is None:
-            return path.startswith(tuple(self._info.volatile))
-        return path in self._info.volatile
+            return any(path.startswith(part) and self._may_fill(part, strictly) for part in volatile)
+        return path in volatile and self._may_fill(path, strictly)
+
+    def _may_fill(self, path: str, strictly: bool) -> bool:
+        before = self._snapshot.get(path)
+        return not strictly or (before is not None and isinstance(before.content, snapshots.Length))
 
     def _is_ours(self, path: str, now: Snapshot, epoch: int) -> bool:
         """Whether the caller has only called `set_epoch`, as we do."""
@@ -91,7 +97,10 @@ def _holders(code: UserCode) -> set[int]:
 
 def _names_in(code: UserCode) -> set[object] | None:
     """Every name and constant in the user's functions. None if they may read attributes that they do not name."""
-    functions = [found for found in objects.walk(code.roots) if isinstance(found, FunctionType)]
+    reachable = list(objects.walk(code.roots, entries=snapshots.THOROUGH.entries))
+    if len(reachable) >= objects.MAX_OBJECTS:
+        return None
+    functions = [found for found in reachable if isinstance(found, FunctionType)]
     own = [each.__code__ for each in functions if objects.is_users_file(each.__code__.co_filename)]
     steps = [step for each in own for step in objects.instructions(each) if isinstance(step[1], str)]
     names: set[object] = {name for _, name in steps}

@@ -1,9 +1,11 @@
 """A change to the user's objects takes effect or raises, whether the caller, the epoch or a read brings it about."""
 
+import argparse
 import copy
 import itertools
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -197,7 +199,7 @@ def test_the_caller_may_set_the_epoch_of_the_pass_and_no_other():
             assert joined(feed, 1) == [epoch] * 12
         assert feed.stats().pid == server
         data.set_epoch(7)
-        with pytest.raises(UsageError, match="set to 7, but this pass is epoch 3"):
+        with pytest.raises(UsageError, match=r"Told\.epoch is not what set_epoch\(3\) makes it"):
             list(feed)
 
 
@@ -324,3 +326,50 @@ def test_what_an_object_sets_up_at_random_on_first_use_is_the_same_in_every_work
     runs = [batches_of(shmfeed.samples(Lazy()), 2, workers=workers, shuffle=True) for workers in (0, 1, 4)]
     assert sorted(joined(runs[0])) == list(range(100))
     assert as_bytes(runs[0]) == as_bytes(runs[1]) == as_bytes(runs[2])
+
+
+class Switching(Indexed):
+    def __init__(self):
+        super().__init__(40, None)
+        self.weak, self.strong = (lambda value: value * (1, 1)[0]), (lambda value: value * (2, 2)[0])
+        self.transform, self.rows = self.weak, [(Path(str(row)), row) for row in range(1000)]
+        self.config = argparse.Namespace(offset=0, best_loss=1.0)
+
+    def __getitem__(self, index):
+        return self.transform(self.rows[index][1]) + self.config.offset
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda data: setattr(data, "transform", data.strong),
+        lambda data: setattr(data, "transform", lambda value: value * (3, 3)[0]),
+        lambda data: data.rows.__setitem__(7, (Path("7"), -1)),
+        lambda data: setattr(data.config, "offset", 5),
+    ],
+)
+def test_small_and_indirect_changes_take_effect(change):
+    data = Switching()
+    with feed_of(shmfeed.samples(data), 8) as feed:
+        before = joined(feed)
+        change(data)
+        assert before != joined(feed) == [data[index] for index in range(40)]
+
+
+def test_a_field_of_the_configuration_that_the_loader_never_reads_may_change():
+    class Hooked:
+        config = argparse.Namespace(offset=1, best_loss=1.0)
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return index + self.config.offset
+
+        def on_epoch_end(self):
+            pass
+
+    with feed_of(shmfeed.samples(Hooked()), 4) as feed:
+        for _ in range(3):
+            assert joined(feed) == [1, 2, 3, 4]
+            Hooked.config.best_loss /= 2

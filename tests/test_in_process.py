@@ -253,3 +253,28 @@ def test_no_call_that_only_linux_has_is_needed(tmp_path):
                 print(sum(map(sum, [*feed, *feed])), feed.stats().batches_served, len(pipeline.batch(1, 2)))
     """
     assert run(source, tmp_path / "x.npy").splitlines() == ["264 6 2"] * 3
+
+
+def test_hooks_are_undone_in_frames_iterators_and_what_is_made_on_first_use():
+    import pandas
+
+    class Reordering:
+        def __init__(self):
+            self.frame, self.offsets, self.offset = pandas.DataFrame({"row": range(12)}), iter(range(0, 900, 100)), 0
+            self.order = None
+
+        def __len__(self):
+            return 12
+
+        def __getitem__(self, index):
+            self.order = np.random.permutation(12) if self.order is None else self.order
+            return self.frame["row"].iloc[self.order[index]] + self.offset
+
+        def on_epoch_end(self):
+            self.frame["row"], self.offset, self.order = np.random.permutation(12), next(self.offsets), None
+
+    pipeline = shmfeed.Pipeline(shmfeed.samples(Reordering()), 4, shuffle=False)
+    looked_at = [pipeline.batch(2, step).tolist() for step in range(3)]
+    with shmfeed.start(pipeline, workers=2) as feed:
+        assert [batch.tolist() for batch in feed.epoch(2)] == looked_at
+    assert sorted(np.ravel(looked_at)) == list(range(100, 112))

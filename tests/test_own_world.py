@@ -1,10 +1,12 @@
 """Promise 7: the user's code finds its settings, imports and open handles in the workers as it left them."""
 
+import fcntl
 import multiprocessing
 import os
 import socket
 import sqlite3
 import sys
+import threading
 import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -229,14 +231,15 @@ def test_a_hook_may_use_the_thread_pool_that_the_object_makes_on_first_use():
     assert list(map(joined, epochs)) == [list(range(first, first + 6)) for first in (0, 10, 20)]
 
 
-def test_writes_to_a_memmap_never_reach_its_file(tmp_path):
+def test_a_write_to_a_memmap_is_an_error_and_never_reaches_its_file(tmp_path):
     np.save(tmp_path / "x.npy", np.ones((8, 2000)))
     mapped = np.load(tmp_path / "x.npy", "r+")
 
     def clip(index):
         return np.minimum(mapped[index], 0.5, out=mapped[index])
 
-    assert np.unique(batches_of(shmfeed.samples(Indexed(8, clip)), 4)).tolist() == [0.5]
+    with pytest.raises(shmfeed.UserCodeError, match="read-only"):
+        batches_of(shmfeed.samples(Indexed(8, clip)), 4)
     assert (mapped == 1).all() and (np.load(tmp_path / "x.npy") == 1).all()
 
 
@@ -308,7 +311,7 @@ POLARS = """
 """
 
 
-@pytest.mark.parametrize(("scale", "printed"), [(1, "True"), (2, "differs from that made here")])
+@pytest.mark.parametrize(("scale", "printed"), [(1, "True"), (2, "is 2 in your process, but 1")])
 def test_code_that_needs_its_threads_is_loaded_afresh_and_never_loses_a_setting_silently(tmp_path, scale, printed):
     (tmp_path / "config.py").write_text("SCALE = 1")
     assert printed in run(POLARS, scale, cwd=tmp_path)
@@ -350,3 +353,73 @@ def test_keras_image_iterators_give_every_image_once_an_epoch(tmp_path):
                 print("reshuffled", (epochs[0][0][:, 0, 0, 0] != epochs[1][0][:, 0, 0, 0]).any())
     """
     assert run(source, cwd=tmp_path).count("reshuffled True") == 4
+
+
+def test_a_pipe_that_a_hook_opens_is_an_error_and_never_shared():
+    class Echoing(Indexed):
+        def set_epoch(self, epoch):
+            self.reader, self.writer = os.pipe()
+
+        def __getitem__(self, index):
+            os.write(self.writer, bytes([index]))
+            return os.read(self.reader, 1)[0]
+
+    with pytest.raises(shmfeed.UserCodeError, match="Open it on first use"):
+        batches_of(shmfeed.samples(Echoing(200, None)), 4)
+
+
+def test_workers_cannot_write_over_each_other_in_a_file_that_they_inherit(tmp_path):
+    with open(tmp_path / "spill", "w+b", buffering=0) as spill:
+        with pytest.raises(shmfeed.UserCodeError, match="nor write to a readable file"):
+            batches_of(shmfeed.samples(Indexed(8, lambda index: spill.write(b"x"))), 4)
+        assert spill.write(b"ours") and (tmp_path / "spill").read_bytes() == b"ours"
+
+
+def test_an_object_with_a_thread_of_its_own_is_refused():
+    class Prefetching(Indexed):
+        def fetch(self):
+            stop.wait()
+
+    stop, data = threading.Event(), Prefetching(8, int)
+    threading.Thread(target=data.fetch).start()
+    try:
+        with pytest.raises(shmfeed.UsageError, match="has a thread running"):
+            batches_of(shmfeed.samples(data), 4)
+    finally:
+        stop.set()
+
+
+def test_a_feed_leaves_the_callers_locks_free(tmp_path):
+    lock = multiprocessing.Lock()
+
+    def locked(index):
+        with lock:
+            time.sleep(0.01)
+        return index
+
+    with ExitStack() as stack:
+        with open(tmp_path / "held", "w") as held:
+            fcntl.flock(held, fcntl.LOCK_EX)
+            feed = stack.enter_context(feed_of(shmfeed.samples(Indexed(40, locked)), 4))
+        with open(tmp_path / "held", "w") as again:
+            fcntl.flock(again, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        assert joined(feed) == list(range(40))
+    assert lock.acquire(block=False)
+
+
+def test_a_scripts_generators_get_the_seeds_that_they_get_after_a_pickle():
+    source = """
+        import cloudpickle, numpy as np, shmfeed, sys
+        if sys.argv[1:]:
+            pipeline = cloudpickle.loads(bytes.fromhex(sys.argv[1]))
+        else:
+            unused, first, second = (np.random.default_rng(seed) for seed in range(3))
+            class Drawing:
+                def zoom(self): return first.random()
+                def __len__(self): return 4
+                def __getitem__(self, index): return self.zoom(), second.random()
+            pipeline = shmfeed.Pipeline(shmfeed.samples(Drawing()), 4, shuffle=False)
+        print(cloudpickle.dumps(pipeline).hex(), np.array(pipeline.batch(0, 0)).tobytes().hex())
+    """
+    pickled, drawn = run(source).split()
+    assert run(source, pickled).split()[1] == drawn

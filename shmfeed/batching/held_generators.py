@@ -18,7 +18,6 @@ from shmfeed.batching.objects import (
     base_of,
     is_users_class,
     is_users_file,
-    named_attributes,
     named_globals,
     travels_by_value,
 )
@@ -222,5 +221,6 @@ class AsPickled:
         if issubclass(kind, type) and travels_by_value(holder):
             return [*(vars(holder)[name] for name in sorted(vars(holder))), *holder.__bases__]
         if hasattr(kind, "__slots__") and travels_by_value(kind) and not issubclass(kind, tuple):
-            return [named_attributes(holder), kind]
+            pickled = object.__getstate__(holder)
+            return [*pickled[1].values(), kind] if isinstance(pickled, tuple) and not pickled[0] else _children(holder)
         return _children(holder)

@@ -28,17 +28,19 @@ class Sizes(Record, frozen=True):
     """What a trial batch showed."""
 
     batch_bytes: int = 0
-    #: Of a row before map_batch, and of one of the user's whole batches.
+    #: Of a row before map_batch, and of the user's whole batches on average.
     row_bytes: int = 0
     item_bytes: int = 0
     seconds: float = 0.0
     padded: dict[str, list[int]] = {}
+    largest_item_bytes: int = 0
 
 
 class FirstRows(NamedTuple):
     parts: list[Batch]
     seconds: float
     item_bytes: int = 0
+    largest_item_bytes: int = 0
 
 
 class Maker:
@@ -139,7 +141,14 @@ class Maker:
         row_bytes, began = batch.take(slice(1)).size() if batch.rows() else 0, perf_counter()
         mapped = self.batcher.mapped([batch], self.epoch, 0, 1)
         seconds += perf_counter() - began
-        return Sizes(mapped.size() if mapped else 0, row_bytes, first.item_bytes, seconds, self.batcher.padded)
+        return Sizes(
+            mapped.size() if mapped else 0,
+            row_bytes,
+            first.item_bytes,
+            seconds,
+            self.batcher.padded,
+            first.largest_item_bytes,
+        )
 
     def try_out(self, seconds: float) -> tuple[Sizes, list[str]]:
         """Measure, and say which parts of the user's objects that has changed."""

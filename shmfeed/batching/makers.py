@@ -134,7 +134,14 @@ class ItemMaker(Maker):
                 "Set shuffle_window=N to mix N of them (fewer is a weaker shuffle, more needs more memory), "
                 "or leave batch_size out to shuffle whole batches."
             )
-        return ItemRoute(total=None, input_bytes=sizes.item_bytes, width=width, items=items, **common)
+        return ItemRoute(
+            total=None,
+            input_bytes=sizes.item_bytes,
+            largest_input_bytes=sizes.largest_item_bytes,
+            width=width,
+            items=items,
+            **common,
+        )
 
     def identity(self) -> dict[str, Any]:
         width = self.recipe.window
@@ -209,7 +216,9 @@ def _largest_item(maker: Maker, seconds: float) -> FirstRows:
         return FirstRows([], 0.0)
     seconds_each, began = (perf_counter() - began) / len(sizes), perf_counter()
     mapped = maker.batcher.map_rows(largest, maker.epoch, 0, "row {} of a trial batch".format, None)
-    return FirstRows([mapped] if mapped else [], seconds_each + perf_counter() - began, sum(sizes) // len(sizes))
+    return FirstRows(
+        [mapped] if mapped else [], seconds_each + perf_counter() - began, sum(sizes) // len(sizes), max(sizes)
+    )
 
 
 def _identity_of_rows(maker: Maker) -> dict[str, Any]:

@@ -36,6 +36,13 @@ THOROUGH = Effort(objects.MAX_OBJECTS, 4096, 128 << 20)
 QUICK = Effort(400, 64, 256 << 10)
 
 
+class Length(NamedTuple):
+    """Of a container."""
+
+    kind: str
+    entries: int
+
+
 class Sign(NamedTuple):
     """What is known of one object, apart from its parts."""
 
@@ -91,7 +98,7 @@ def _sign_of(found: Any, *, has_parts: bool) -> Sign:
         steps = [step for step in objects.instructions(found.__code__) if not isinstance(step[1], CodeType)]
         return Sign(("code", xxh3_64_intdigest(ascii(steps).encode())))
     if issubclass(kind, CONTAINERS):
-        return Sign((kind.__qualname__, objects.base_of(found).__len__(found)))
+        return Sign(Length(kind.__qualname__, objects.base_of(found).__len__(found)))
     if issubclass(kind, type):
         return Sign(("class", found.__qualname__))
     return Sign((kind.__qualname__, _progress_of(found)), None if has_parts else found)

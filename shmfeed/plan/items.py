@@ -36,6 +36,7 @@ class RowCount:
 
 class ItemRoute(Route, frozen=True, kw_only=True):
     items: int
+    largest_input_bytes: int = 0
 
     def planners(self, context: Context) -> Callable[[Start], Planner]:
         return partial(ItemPlanner, self, context, RowCount())
@@ -43,7 +44,7 @@ class ItemRoute(Route, frozen=True, kw_only=True):
     def least_window(self, batch_bytes: int) -> int:
         # Items vary in size, and leave gaps.
         at_once = aligned(self.input_bytes) * min(self.width + 2, self.items) * 3 // 2
-        return max(at_once + 2 * batch_bytes, LEAST_WINDOW)
+        return max(at_once + self.largest_input_bytes + 2 * batch_bytes, LEAST_WINDOW)
 
     def useful_window(self, least: int, arena: int, workers: int, *, shared: bool) -> int:
         return max(arena * 2 // 5, 2 * least)

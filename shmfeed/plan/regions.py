@@ -6,7 +6,7 @@ from itertools import count
 
 from shmfeed.arena.space import ALIGNMENT, Space, aligned
 from shmfeed.plan.parts import Parts
-from shmfeed.plan.tasks import AnyWork, Done, Stored
+from shmfeed.plan.tasks import AnyWork, Done, MakeBatches, Stored
 
 
 @dataclass(eq=False, slots=True)
@@ -148,7 +148,7 @@ class Regions:
         if done.failure:
             # Whoever asks next tries afresh.
             self.forget(job)
-        if job.work.replays and done.count:
+        if done.count and not isinstance(job.work, MakeBatches):
             job.work, job.known_size = job.work.repeated(done), done.used_bytes
 
     def vacate(self, job: Job) -> None:

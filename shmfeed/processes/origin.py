@@ -99,7 +99,7 @@ def _refuse_own_threads(reachable: list[object]) -> None:
 
 def _flush(reachable: list[Any]) -> None:
     """What is still buffered would be written again by each worker."""
-    for stream in (sys.stdout, sys.stderr, *(each for each in reachable if isinstance(each, io.IOBase))):
+    for stream in (sys.stdout, sys.stderr, *(each for each in reachable if issubclass(type(each), io.IOBase))):
         with suppress(AttributeError, OSError, ValueError):
             stream.flush()
     if h5py := sys.modules.get("h5py"):

@@ -101,6 +101,12 @@ class Placer:
                 return True
         if self._roster.tasks:
             return False
+        if not job.work.replays and sum(other.size for other in needed) + size <= self._budget.window * 9 // 10:
+            # Results that came out smaller than expected have left gaps. Made again at their sizes, they leave none.
+            for other in [other for other in needed if other.is_evictable]:
+                regions.vacate(other)
+            if regions.place(job, size, self._budget.window):
+                return True
         at_once = 2 * sum(other.size or size for other in {*needed, job})
         raise self._full("One batch needs several of the source's own batches or chunks at once", at_once, size)
 
