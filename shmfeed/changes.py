@@ -1,7 +1,9 @@
 """Notices what the caller changes in its objects after `start`, while the workers have a copy of them."""
 
 import argparse
+import re
 import weakref
+from functools import partial
 from types import FunctionType, ModuleType, SimpleNamespace
 
 from shmfeed.batching import objects, snapshots
@@ -11,14 +13,23 @@ from shmfeed.errors import UsageError
 from shmfeed.protocol import Info
 
 # Code that uses one of these may read an attribute which it does not name.
-_READ_BY_OTHER_MEANS = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter", "format"}
+_READ_BY_OTHER_MEANS = {"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter"}
+# The same goes for a template such as "{0.size}".
+_FORMAT_WITH_ATTRIBUTE = re.compile(r"\{\w*\.")
+# These base classes read no attribute of the user's.
+_PASSIVE_BASES = re.compile(
+    r"torch\.utils\.data\.dataset\.Dataset|keras\..*\.PyDataset|abc\.ABC|typing\.Generic|builtins\.object"
+    r"|.*lightning.*\.(LightningDataModule|DataHooks|HyperparametersMixin)"
+)
+# As a dataclass has them, these name every field.
+_NOT_FOR_LOADING = {"__eq__", "__repr__", "__hash__", "__lt__", "__le__", "__gt__", "__ge__", "__post_init__"}
 _watched: "weakref.WeakSet[Changes]" = weakref.WeakSet()
 
 
 class Changes:
     def __init__(self, code: UserCode, info: Info) -> None:
         self._code, self._info = code, info
-        self._names = _names_in(code)
+        self._is_unused = partial(_is_unused, _names_in(code))
         self._snapshot = self._take()
         #: Whether another feed was started from these objects in another state.
         self._is_shared = False
@@ -26,14 +37,6 @@ class Changes:
 
     def _take(self) -> Snapshot:
         return snapshots.take(self._code.roots, snapshots.THOROUGH, self._is_unused)
-
-    def _is_unused(self, holder: object, step: str) -> bool:
-        """Such as the best loss so far, which the trainer keeps in the same configuration as the loader's settings."""
-        if self._names is None or not step.startswith(".") or step.startswith(".__") or step[1:] in self._names:
-            return False
-        kind = type(holder)
-        is_read_by_users_alone = all(map(objects.is_users_class, kind.__mro__[:-1])) and kind is not object
-        return kind in (argparse.Namespace, SimpleNamespace, ModuleType) or is_read_by_users_alone
 
     @staticmethod
     def note_new_feed(code: UserCode) -> None:
@@ -89,19 +92,36 @@ class Changes:
         return True
 
 
+def _is_unused(names: set[str] | None, holder: object, step: str) -> bool:
+    """Such as the best loss so far, which the trainer keeps in the same configuration as the loader's settings."""
+    if names is None or not step.startswith(".") or step.startswith(".__") or step[1:] in names:
+        return False
+    kind = type(holder)
+    others = (f"{base.__module__}.{base.__name__}" for base in kind.__mro__ if not objects.is_users_class(base))
+    is_read_by_users_alone = objects.is_users_class(kind) and all(map(_PASSIVE_BASES.fullmatch, others))
+    return kind in (argparse.Namespace, SimpleNamespace, ModuleType) or is_read_by_users_alone
+
+
 def _holders(code: UserCode) -> set[int]:
     """The objects in which a setting may lie."""
     found = objects.walk(code.roots, 1000)
     return {id(each) for each in found if not isinstance(each, type | ModuleType | tuple) and objects.parts(each)}
 
 
-def _names_in(code: UserCode) -> set[object] | None:
-    """Every name and constant in the user's functions. None if they may read attributes that they do not name."""
-    reachable = list(objects.walk(code.roots, entries=snapshots.THOROUGH.entries))
-    if len(reachable) >= objects.MAX_OBJECTS:
-        return None
-    functions = [found for found in reachable if isinstance(found, FunctionType)]
-    own = [each.__code__ for each in functions if objects.is_users_file(each.__code__.co_filename)]
-    steps = [step for each in own for step in objects.instructions(each) if isinstance(step[1], str)]
-    names: set[object] = {name for _, name in steps}
-    return None if names & _READ_BY_OTHER_MEANS or any(action == "IMPORT_NAME" for action, _ in steps) else names
+def _names_in(code: UserCode) -> set[str] | None:
+    """Every name and text in the user's functions. None if they may read attributes that they do not name."""
+    names: set[str] = set()
+    # Each round follows the attributes that the last has found named, so a trainer that is only held is left out.
+    while True:
+        is_unused = partial(_is_unused, set(names))
+        reachable = list(objects.walk(code.roots, entries=snapshots.THOROUGH.entries, is_unused=is_unused))
+        functions = [each for each in reachable if isinstance(each, FunctionType)]
+        own = [each.__code__ for each in functions if each.__name__ not in _NOT_FOR_LOADING]
+        steps = [step for each in own if objects.is_users_file(each.co_filename) for step in objects.instructions(each)]
+        found = {name for _, name in steps if isinstance(name, str)}
+        is_dynamic = found & _READ_BY_OTHER_MEANS or any(map(_FORMAT_WITH_ATTRIBUTE.search, found))
+        if is_dynamic or len(reachable) >= objects.MAX_OBJECTS or any(action == "IMPORT_NAME" for action, _ in steps):
+            return None
+        if found <= names:
+            return names
+        names |= found

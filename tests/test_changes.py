@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import dataclasses
 import itertools
 import sys
 import time
@@ -373,3 +374,50 @@ def test_a_field_of_the_configuration_that_the_loader_never_reads_may_change():
         for _ in range(3):
             assert joined(feed) == [1, 2, 3, 4]
             Hooked.config.best_loss /= 2
+
+
+@dataclasses.dataclass
+class Config:
+    offset: int = 1
+    best_loss: float = 1.0
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_ordinary_holdings_are_neither_refused_nor_taken_for_changes(workers):
+    import pandas
+    import scipy.sparse
+
+    class Ordinary:
+        def __init__(self):
+            self.config, self.matrix = Config(), scipy.sparse.csr_matrix(([1, 1], [1, 0], [0, 2]), (1, 2))
+            self.matrix.sort_indices()
+            self.names = pandas.DataFrame({"name": ["1", "2"]})["name"].values
+            self.ragged = np.array([np.zeros(2), np.zeros(3)], object)
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return int(self.names[index]) + len(self.ragged[index]) + self.matrix[0, index] + self.config.offset
+
+        def on_epoch_end(self):
+            pass
+
+    data = Ordinary()
+    with feed_of(shmfeed.samples(data), 2, workers=workers) as feed:
+        for _ in range(3):
+            assert joined(feed) == [5, 7]
+            data.config.best_loss /= data.matrix.sum()
+
+
+def test_a_frames_new_index_and_new_rows_of_arrays_take_effect():
+    import pandas
+
+    frame = pandas.DataFrame({"row": list(np.eye(4).T)})
+    data = Indexed(4, lambda index: frame.loc[index, "row"])
+    with feed_of(shmfeed.samples(data), 4) as feed:
+        assert joined(feed) == np.eye(4).tolist()
+        frame["row"] = list(2 * np.eye(4).T)
+        assert joined(feed) == (2 * np.eye(4)).tolist()
+        frame.index = [3, 2, 1, 0]
+        assert joined(feed) == (2 * np.eye(4))[::-1].tolist()

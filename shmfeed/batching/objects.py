@@ -5,7 +5,7 @@ import mmap
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import date
 from enum import Enum
@@ -102,7 +102,7 @@ def parts(holder: Any, entries: int = SAMPLED_ENTRIES) -> list[tuple[str, Any]]:
             (f".{name}", part) for name, part in list(vars(holder).items()) if name[0] != "_" and not callable(part)
         ]
     if hasattr(kind, "iloc") and holder.ndim == 2:
-        return [(f"[{name!r:.60}]", column) for name, column in islice(holder.items(), entries)]
+        return _parts_of_frame(holder, entries)
     if issubclass(kind, (*SCALARS, ModuleType, np.ndarray)) or _is_machinery(kind) or hasattr(kind, "iloc"):
         return []
     if issubclass(kind, MethodType | partial | property | staticmethod | classmethod):
@@ -113,9 +113,21 @@ def parts(holder: Any, entries: int = SAMPLED_ENTRIES) -> list[tuple[str, Any]]:
         settings = [(step, part) for step, part in public if isinstance(part, SCALARS)]
         return [*settings, (".weights", holder.weights), (".layers", getattr(holder, "layers", None))]
     found = [(f".{name}", part) for name, part in named_attributes(holder).items()]
+    if str(kind.__module__).startswith("scipy.sparse"):
+        # It notes what it has found out about itself whenever it is read.
+        found = [(step, part) for step, part in found if not step.startswith("._has_")]
     if issubclass(kind, CONTAINERS):
         found += [(f"[{key!r:.200}]", part) for key, part in sampled_entries(holder, entries)]
     return [*found, (".__class__", kind)] if is_users_class(kind) else found
+
+
+def _parts_of_frame(frame: Any, entries: int) -> list[tuple[str, Any]]:
+    found = [(".index", frame.index.to_series())]
+    for name, column in islice(frame.items(), entries):
+        found.append((f"[{name!r:.60}]", column))
+        if column.dtype.name == "category":
+            found.append((f"[{name!r:.60}].cat.categories", column.cat.categories.to_series()))
+    return found
 
 
 def _is_machinery(kind: type) -> bool:
@@ -157,17 +169,30 @@ def sampled_entries(container: Any, most: int) -> list[tuple[Any, Any]]:
     return list(islice(entries, most))
 
 
-def walk(roots: dict[str, object], most: int = MAX_OBJECTS, entries: int = SAMPLED_ENTRIES) -> Iterator[object]:
+def walk(
+    roots: dict[str, object],
+    most: int = MAX_OBJECTS,
+    entries: int = SAMPLED_ENTRIES,
+    is_unused: Callable[[object, str], bool] = lambda holder, step: False,
+) -> Iterator[object]:
+    """Each object but plain values, once. `is_unused(holder, step)` names parts to leave out."""
     queue, seen = deque(roots.values()), dict[int, object]()
     while queue and len(seen) < most:
         if id(found := queue.popleft()) not in seen:
             seen[id(found)] = found
             yield found
-            queue += [
-                part
-                for _, part in parts(found, entries)
-                if not issubclass(type(part), SCALARS) or isinstance(part, Enum)
-            ]
+            for step, part in parts(found, entries):
+                if (not issubclass(type(part), SCALARS) or isinstance(part, Enum)) and not is_unused(found, step):
+                    queue.append(part)
+
+
+def is_tensor(found: object) -> bool:
+    """Of torch, and of any device and layout."""
+    return "torch" in sys.modules and issubclass(type(found), sys.modules["torch"].Tensor)
+
+
+def is_dense_tensor_on_cpu(found: Any) -> bool:
+    return is_tensor(found) and found.is_cpu and str(found.layout) == "torch.strided" and not found.is_nested
 
 
 def memmap_under(values: object) -> "np.memmap[Any, Any] | None":

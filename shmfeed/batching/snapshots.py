@@ -75,7 +75,9 @@ def take(roots: dict[str, object], effort: Effort, is_unused: Callable[[object, 
             snapshot[path] = _sign_of(found, has_parts=bool(parts))
         else:
             bytes_left -= values.nbytes
-            snapshot[path] = Sign(_hash(values))
+            # A tensor that NumPy cannot see may be replaced by one that has been written to as often.
+            is_opaque = objects.is_tensor(found) and not _is_plain_tensor(found)
+            snapshot[path] = Sign(_hash(values), found if is_opaque else None)
             # A subclass of list may have attributes beside its entries.
             own = objects.attributes(found) if isinstance(found, CONTAINERS) else {}
             parts = [(f".{name}", part) for name, part in own.items()]
@@ -133,9 +135,10 @@ def _values_of(found: Any, most_bytes: int, effort: Effort) -> np.ndarray[Any, A
             values = np.asarray(memoryview(found))
         elif hasattr(kind, "iloc") and found.ndim == 1:
             values = found.iloc[:: len(found) * 8 * OBJECT_COST // max(most_bytes, 1 << 18) + 1].to_numpy()
-        elif hasattr(kind, "is_cuda"):
-            values = np.array([found._version, found.data_ptr()])
-            values = found.detach().numpy() if found.is_cpu else values
+        elif objects.is_tensor(found):
+            # The count of writes stands in for values that NumPy cannot see.
+            values = np.array([found._version, found.numel()])
+            values = found.detach().numpy() if _is_plain_tensor(found) else values
         elif kind.__name__ == "Variable" and hasattr(kind, "numpy") and effort is THOROUGH:
             values = found.numpy()
         elif kind.__module__.startswith("PIL.") and hasattr(kind, "__array_interface__"):
@@ -144,6 +147,10 @@ def _values_of(found: Any, most_bytes: int, effort: Effort) -> np.ndarray[Any, A
         return None
     cost = values.nbytes * OBJECT_COST if values.dtype.hasobject else values.nbytes
     return np.asarray(values if cost <= most_bytes else values.flat[:: values.size // SAMPLED_CELLS | 1])
+
+
+def _is_plain_tensor(tensor: Any) -> bool:
+    return objects.is_dense_tensor_on_cpu(tensor) and "bfloat" not in str(tensor.dtype)
 
 
 def _as_bytes(container: Any, most_bytes: int) -> np.ndarray[Any, Any] | None:
@@ -175,8 +182,18 @@ def _hash(values: np.ndarray[Any, Any]) -> Hashable:
     try:
         text = marshal.dumps(cells, 2)
     except ValueError:
-        text = ascii([cell if isinstance(cell, SCALARS) else type(cell).__qualname__ for cell in cells]).encode()
+        text = ascii(list(map(_cell, cells))).encode()
     return values.shape, xxh3_64_intdigest(text)
+
+
+def _cell(cell: object) -> object:
+    if isinstance(cell, SCALARS):
+        return cell
+    # Its entries are not gone through again, since an array of objects may hold itself.
+    values = _values_of(cell, 1 << 16, QUICK)
+    if values is not None and not values.dtype.hasobject:
+        return _hash(values)
+    return f"{cell!r:.1000}" if type(cell) in CONTAINERS else type(cell).__qualname__
 
 
 def changes(before: Snapshot, after: Snapshot) -> list[str]:

@@ -90,7 +90,7 @@ def _watchers(found: Any) -> Iterator[Watcher]:
         yield _watch_entries(found)
     elif isinstance(found, np.ndarray):
         yield _watch_cells(found)
-    elif hasattr(type(found), "is_cpu") and found.is_cpu:
+    elif objects.is_dense_tensor_on_cpu(found):
         with suppress(TypeError, RuntimeError):
             yield _watch_cells(found.detach().numpy())
     if objects.parts(found) and not hasattr(type(found), "iloc"):
@@ -152,7 +152,7 @@ def _watch_cells(values: np.ndarray[Any, Any]) -> Watcher:
         return list
     before = values.copy()
     change = (values.ctypes.data, values.shape), partial(np.copyto, values, before)
-    return lambda: [] if np.array_equal(before, values, equal_nan=values.dtype.kind in "fc") else [change]
+    return lambda: [] if before.tobytes() == values.tobytes() else [change]
 
 
 class _Pickler(pickle.Pickler):

@@ -65,6 +65,7 @@ os.register_at_fork(after_in_child=_hang_up_in_child)
 
 def run_and_exit(function: Callable[[], object]) -> NoReturn:
     """A fork never returns into the code of its parent, and cleans up nothing of it."""
+    status = 0
     try:
         function()
     except NeedsThreads:
@@ -73,9 +74,10 @@ def run_and_exit(function: Callable[[], object]) -> NoReturn:
     except (EOFError, ConnectionError):
         pass  # The server has let go of this process.
     except BaseException:
+        status = 1
         traceback.print_exc()
     finally:
-        os._exit(0)
+        os._exit(status)
 
 
 def die_with(tether: int) -> None:

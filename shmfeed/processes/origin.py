@@ -181,7 +181,7 @@ def _detach_shared_memory(code: UserCode) -> None:
 
 def _shared_span(found: Any) -> memory.Stretch | None:
     """Where a shared tensor, or an array or value of `multiprocessing`, lies."""
-    if hasattr(type(found), "is_shared") and found.is_cpu and found.is_shared():
+    if objects.is_dense_tensor_on_cpu(found) and found.is_shared():
         return found.data_ptr(), found.data_ptr() + found.nbytes
     if isinstance(found, np.ndarray) and objects.memmap_under(found) is None and not found.flags.owndata:
         base = found.base
