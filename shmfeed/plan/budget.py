@@ -109,6 +109,12 @@ class Demand:
                 f"Give less, such as {in_mib(min(DEFAULT, limit // 2))}."
             )
         count = self.workers or 1
+        if self._least(count) > memory and not self.plan.batch_bytes:
+            usual = min(self._least(count) + DEFAULT - FIXED, limit)
+            raise BudgetError(
+                f"memory={in_mib(memory)} leaves no room for batches, whose size is not known yet: the processes take "
+                f"{in_mib(self._overhead(count))}. Give memory={in_mib(usual)}, or less if the batches are small."
+            )
         if self._least(count) > memory:
             window = f", a window of {self._window / 1e6:.1f} MB" if self._window > MIB else ""
             workers = "1 worker" if count == 1 else f"{count} workers"
