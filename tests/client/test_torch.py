@@ -213,7 +213,7 @@ def test_a_dropped_batch_is_released_without_the_garbage_collector():
     try:
         with start(np.zeros((400, 1 << 16), "u1")) as feed:
             assert sum(map(len, feed.torch())) == 400
-            feed._core.supplier.leases.collect()
-            assert len(feed._core.supplier.leases._out) <= 1
+            feed._core.supplier.connection.leases.collect()
+            assert len(feed._core.supplier.connection.leases._out) <= 1
     finally:
         gc.enable()
