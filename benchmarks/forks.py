@@ -152,9 +152,12 @@ def _turns(epochs: int, step_seconds: float) -> list[str]:
                 waited += time.perf_counter() - began
                 time.sleep(step_seconds)
             waits.append(waited * 1e3)
-            if epoch in (epochs // 20, epochs - 1):
-                levels.append(number(memory([psutil.Process(), *psutil.Process().children(True)]) / MB))
-    return [number(statistics.median(waits)), number(np.percentile(waits, 99)), " to ".join(levels)]
+            # Processes come and go at each turn, so one look would be chance.
+            if epoch % 10 == 9:
+                levels.append(memory([psutil.Process(), *psutil.Process().children(True)]) / MB)
+    tenth = max(len(levels) // 10, 1)
+    early, late = statistics.median(levels[tenth : 2 * tenth]), statistics.median(levels[-tenth:])
+    return [number(statistics.median(waits)), number(np.percentile(waits, 99)), f"{number(early)} to {number(late)}"]
 
 
 @benchmark

@@ -60,7 +60,7 @@ class InMemory:
         if self._may_warm_up:
             # What the user's code loads on first use is then loaded once, and shared.
             maker.warm_up()
-        worker.rehearse(with_code=not maker.is_plain)
+        worker.rehearse(maker)
 
     def maker(self) -> Maker:
         return self._maker

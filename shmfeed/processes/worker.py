@@ -8,7 +8,6 @@ import signal
 import socket
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import replace
 from resource import RUSAGE_SELF, getrusage
 from time import perf_counter
 
@@ -18,6 +17,7 @@ from msgspec import structs
 from shmfeed.batching.maker import Maker
 from shmfeed.batching.makers import maker_for
 from shmfeed.errors import NeedsThreads
+from shmfeed.formats.array import AnyArray
 from shmfeed.formats.contiguous import Contiguous
 from shmfeed.linux import memory, processes
 from shmfeed.plan.recipe import Recipe
@@ -25,12 +25,14 @@ from shmfeed.plan.tasks import CloseRun, Done, Grant, MakeBatches, NeedRoom, Spa
 from shmfeed.processes import forking
 from shmfeed.processes.control import DUMP_OFFSET, Ready, Settings
 from shmfeed.protocol import frame
+from shmfeed.sources import user
 from shmfeed.sources.column import Column
 from shmfeed.sources.rows import Rows
 from shmfeed.storage.files import StoredFile
 
 # A busy worker keeps its heap, since faulting it in again costs more than the copy that it is for.
 IDLE_SECONDS = 0.1
+REHEARSED_ROWS = 5000
 
 
 class Meter:
@@ -59,15 +61,30 @@ class Meter:
         return structs.replace(done, usage=usage)
 
 
-def rehearse(*, with_code: bool) -> None:
+class _MadeUp:
+    def __len__(self) -> int:
+        return REHEARSED_ROWS
+
+    def __getitem__(self, index: int) -> tuple[AnyArray, AnyArray]:
+        return np.full((2, 2), index), np.zeros(2)
+
+
+def rehearse(real: Maker) -> None:
     """Run a worker's usual paths in the template, on made-up rows.
 
     Python and NumPy rewrite code and fill caches on first use. Done here, that is 0.5 MB less in each worker.
     """
-    rows, descriptor = 5000, memory.create("rehearsal", 1 << 20)
-    stored = Contiguous(StoredFile.at(f"/proc/self/fd/{descriptor}"), "", 0, (rows, 128), np.dtype("u1"))
-    recipe = Recipe((Rows.of(Column.of([stored])), np.arange(rows)), 8, shuffle=True)
-    maker = maker_for(replace(recipe, map_batch=lambda *batch: batch) if with_code else recipe, 1)
+    descriptor = memory.create("rehearsal", 1 << 20)
+    if real.code.items and real.recipe.whole:
+        size, recipe = 1, Recipe(user.batches(_MadeUp()), shuffle=True)
+    elif real.code.items:
+        size, recipe = 8, Recipe(user.samples(_MadeUp()), 8, shuffle=True)
+    else:
+        stored = Contiguous(StoredFile.at(f"/proc/self/fd/{descriptor}"), "", 0, (REHEARSED_ROWS, 128), np.dtype("u1"))
+        size, source = 8, (Rows.of(Column.of([stored])), np.arange(REHEARSED_ROWS))
+        recipe = Recipe(source, size, shuffle=True, map_batch=None if real.is_plain else lambda *batch: batch)
+    maker = maker_for(recipe, 1)
+    maker.enter_epoch(0)
     ours, theirs = socket.socketpair()
     with (
         ours,
@@ -79,7 +96,9 @@ def rehearse(*, with_code: bool) -> None:
         maker.guard.seeder.begin_worker()
         meter = Meter(gauges)
         for step in range(12):
-            ours.sendall(frame(Task(MakeBatches(step // 6, Span(step // 6, step * 16, 8, 8, 2)), 1 << 19, 1 << 15)))
+            ours.sendall(
+                frame(Task(MakeBatches(step // 6, Span(step // 6, step * 16, size, size, 2)), 1 << 19, 1 << 15))
+            )
             processes.is_readable(line.socket.fileno(), 0)
             line.send(meter.run(maker, line.next()))
         line.send(Ready())
