@@ -17,7 +17,7 @@ TYPES = dict(enumerate(["i1", "S1", ">i2", ">i4", ">f4", ">f8", "u1", ">u2", ">u
 DIMENSIONS, VARIABLES, ATTRIBUTES = 10, 11, 12
 
 
-class Entry(NamedTuple):
+class HeaderEntry(NamedTuple):
     #: A first length of 0 stands for the record dimension.
     shape: tuple[int, ...]
     attributes: dict[str, Any]
@@ -76,13 +76,13 @@ class Header:
             found[name] = raw.rstrip(b"\0") if dtype.kind == "S" else np.frombuffer(raw, dtype)
         return found
 
-    def variable(self, lengths: list[int]) -> Entry:
+    def variable(self, lengths: list[int]) -> HeaderEntry:
         if (ndim := self.number()) > MAX_AXES:
             raise ValueError(f"a variable claims {ndim:,} axes")
         shape = tuple(lengths[self.number()] for _ in range(ndim))
         # The stated size is passed over, as it overflows for large variables.
         attributes, dtype, _ = self.attributes(), self.dtype(), self.number()
-        return Entry(shape, attributes, dtype, self.number(self.offset_bytes))
+        return HeaderEntry(shape, attributes, dtype, self.number(self.offset_bytes))
 
 
 class Netcdf3(Container):
