@@ -196,6 +196,8 @@ class Scheduler:
     def _limits(self) -> Limits:
         budget, estimate, workers = self.budget, self._placer.batch_estimate, self.dispatcher.roster.useful
         is_slow = estimate.seconds * SLOW_BYTES_A_SECOND > estimate.size
+        # Otherwise each further group would wake another worker, which gains nothing and unshares more pages.
+        uses_all = workers == len(self.dispatcher.roster.workers)
         if self.shared:
             # Whoever stops in mid-stream must leave room for those who come later.
             room = budget.largest_batch // max(len(self.streams), 2)
@@ -207,8 +209,8 @@ class Scheduler:
         return Limits(
             group=min(estimate.group, 1 << max((wanted // (workers + 1)).bit_length() - 1, 0)),
             least_groups=1 if self.shared else 2,
-            # For each worker, one that it is making, one that comes next, and where they are small one that is made.
-            most_groups=(3 if is_slow else 2) * workers + 2,
+            # For each worker, one that it is making, one that comes next, and where work is slow one that is made.
+            most_groups=3 * workers + 2 if is_slow and uses_all else 2 * workers + (2 if uses_all else 0),
             most_batches=min(room // size, wanted),
             crowded=room < 2 * workers * estimate.size,
             fills_reserve=is_slow and not self.shared,
