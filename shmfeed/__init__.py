@@ -20,12 +20,12 @@ if TYPE_CHECKING:
     from shmfeed.pipeline import Pipeline as Pipeline
     from shmfeed.private import start as start
     from shmfeed.sources.arrays import arrays as arrays
+    from shmfeed.sources.generated import generator as generator
     from shmfeed.sources.images import images as images
     from shmfeed.sources.rows import rows as rows
     from shmfeed.sources.table import table as table
     from shmfeed.sources.user import batches as batches
     from shmfeed.sources.user import files as files
-    from shmfeed.sources.user import generator as generator
     from shmfeed.sources.user import samples as samples
 
 _HOMES = {
@@ -35,7 +35,7 @@ _HOMES = {
     "files": "sources.user",
     "batches": "sources.user",
     "samples": "sources.user",
-    "generator": "sources.user",
+    "generator": "sources.generated",
     "rows": "sources.rows",
     "Pipeline": "pipeline",
     "rng": "batching.seeding",

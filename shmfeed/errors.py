@@ -12,6 +12,10 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+def name_of(code: object) -> str:
+    return getattr(code, "__name__", type(code).__name__)
+
+
 class ShmfeedError(Exception):
     """The base of every error that shmfeed raises."""
 

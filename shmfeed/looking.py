@@ -12,7 +12,7 @@ from shmfeed.local import LocalSupplier
 from shmfeed.plan.recipe import Recipe, whole_number
 from shmfeed.plan.shares import RankShare
 from shmfeed.protocol import MAX_RANKS, MAX_STEPS, View
-from shmfeed.sources.user import Generated
+from shmfeed.sources.generated import Generated
 
 
 class BatchPlace(NamedTuple):

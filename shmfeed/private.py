@@ -184,7 +184,7 @@ def start(
     else:
         raise UsageError("With workers=0 there is no server for others to connect to. Leave name out, or give workers.")
     try:
-        return Feed(supplier, view, supplier.close, rank)
+        return Feed(supplier, view, supplier.close, rank, pipeline.dataset)
     except BaseException:
         supplier.close()
         raise

@@ -83,6 +83,12 @@ class Info(Record, frozen=True):
     fixed_shapes: bool
     #: The axes that `pad` was seen to fill, by the path of their field.
     padded: dict[str, list[int]]
+    #: Why several ranks may not divide it, with the remedy, or None.
+    indivisible: str | None = None
+    #: Whether it may take its rank's share by itself, so that no trainer may divide it unasked.
+    may_divide_itself: bool = False
+    #: Whether it stands for a DataLoader, so that tensors arrive as tensors, and arrays as arrays.
+    keeps_types: bool = False
     #: The parts of the user's objects that change as they are read, such as a cache.
     volatile: list[str] = []
     #: Those that `set_epoch` changes, with their values in the first epochs.

@@ -20,7 +20,7 @@ FEED = """
 def test_torch_gets_every_row_while_the_device_lags_behind():
     code = """
         import torch
-        from shmfeed.client.torch_adapter import Copier
+        from shmfeed.client.torch_tensors import Copier
         last = torch.device("cuda", torch.cuda.device_count() - 1)
         assert Copier(last).thread.submit(torch.cuda.current_device).result() == last.index
         loader, weights = feed.torch(last), torch.rand(4096, 4096, device=last)

@@ -19,7 +19,7 @@ from shmfeed.plan.generating import OPEN_SHARDS
 from shmfeed.plan.keys import Stage
 from shmfeed.plan.recipe import Recipe
 from shmfeed.plan.tasks import Generate, ItemFacts
-from shmfeed.sources.user import Generated
+from shmfeed.sources.generated import Generated
 
 _END = object()
 # An endless shard may look just like a long one. Past this many batches, the user is told what is at stake.

@@ -1,5 +1,6 @@
 """Does tasks: each kind of work, from its inputs to a laid-out region. One subclass for each kind of source."""
 
+import os
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,6 +8,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64_hexdigest
 
 from shmfeed.arena.layout import NoRoom, Sink
 from shmfeed.batching import collate, purity, snapshots
@@ -225,3 +227,12 @@ class Maker:
             self._failure = error
             raise
         return facts
+
+
+def arrangement(lists: list[Any]) -> str:
+    """Tells one order of the same files or shards from another, wherever they have moved."""
+    ranks = []
+    for each in (each for each in lists if type(each) in (list, tuple)):
+        names = [str(name) for name in each[:: len(each) // 4096 + 1] if isinstance(name, str | int | os.PathLike)]
+        ranks.append(sorted(range(len(names)), key=names.__getitem__))
+    return xxh3_64_hexdigest(repr(ranks).encode())

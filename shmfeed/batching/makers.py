@@ -1,30 +1,29 @@
 """The Maker of each kind of source, and the one place where a pipeline's kind is asked."""
 
-import os
 from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
-from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
+from xxhash import xxh3_64_intdigest
 
 from shmfeed.arena.layout import Sink, size_of
 from shmfeed.batching.batcher import put
 from shmfeed.batching.collate import Batch
-from shmfeed.batching.generators import Generators
-from shmfeed.batching.maker import FirstRows, Maker, Sizes
+from shmfeed.batching.generator_maker import GeneratorMaker
+from shmfeed.batching.maker import FirstRows, Maker, Sizes, arrangement
 from shmfeed.batching.orders import BlockOrder, ListedOrder, order_for
-from shmfeed.batching.recutting import GeneratorBatcher, ItemBatcher, positions_in
+from shmfeed.batching.recutting import ItemBatcher, positions_in
 from shmfeed.batching.rows import IndexedBatcher, RowBatcher, WholeBatcher
 from shmfeed.errors import BudgetError, ShmfeedError
-from shmfeed.plan.generating import GeneratorRoute
 from shmfeed.plan.items import ItemRoute
 from shmfeed.plan.planner import Route
 from shmfeed.plan.reading import MAX_WINDOW, arrange
 from shmfeed.plan.recipe import Recipe
 from shmfeed.plan.summary import Plan
-from shmfeed.plan.tasks import AnyWork, DecodeBlock, Generate, ItemFacts, LoadItem, MakeBatches, Task
-from shmfeed.protocol import Failure, Info
-from shmfeed.sources.user import Files, Generated
+from shmfeed.plan.tasks import DecodeBlock, ItemFacts, LoadItem, Task
+from shmfeed.protocol import Info
+from shmfeed.sources.generated import Generated
+from shmfeed.sources.user import Files
 
 # A guess, until the first tasks are timed.
 DECODE_BYTES_A_SECOND = 100e6
@@ -156,49 +155,6 @@ class ItemMaker(Maker):
         return {"items": ItemFacts([rows])}
 
 
-class GeneratorMaker(Maker):
-    can_be_tried = False
-
-    def __init__(self, recipe: Recipe) -> None:
-        super().__init__(recipe)
-        self.batcher, self._generators = (
-            GeneratorBatcher(recipe, self.guard, self.inputs),
-            Generators(recipe, self.guard),
-        )
-        self.is_cold = bool(recipe.map_sample or recipe.map_batch)
-
-    def route(self, sizes: Sizes, **common: Any) -> Route:
-        source = self.recipe.source
-        total = source.steps and source.steps * (self.recipe.batch_size or 1)
-        return GeneratorRoute(total=total, shards=len(source.shards or [None]), **common)
-
-    def plan_fields(self) -> dict[str, Any]:
-        # As from bytes to float64.
-        return super().plan_fields() | {"growth_by_maps": 8 if self.recipe.map_sample or self.recipe.map_batch else 1}
-
-    def identity(self) -> dict[str, Any]:
-        source = self.recipe.source
-        shards = source.shards or []
-        return {"length": source.steps, "keys": len(shards), "selection": None, "file_order": _arrangement([shards])}
-
-    def warm_up(self, work: AnyWork | None = None) -> None:
-        """A generator's items cannot be taken for a trial, so the maps are tried on the first that comes."""
-        if isinstance(work, MakeBatches):
-            span = work.span.epoch, work.span.start, work.span.start + 1
-            with suppress(ShmfeedError):
-                self.batcher.mapped([part] if (part := self.batcher.gather(*span)) else [], *span)
-            self.batcher.skipped.clear()
-            self.note_warm()
-
-    def make_input(self, task: Task, sink: Sink) -> dict[str, Any]:
-        assert isinstance(task.work, Generate)
-        items, error = self._generators.generate(task.work, sink)
-        return {"items": items, "failure": error and Failure.of(error)}
-
-    def close_run(self, run: int | None) -> None:
-        self._generators.close_run(run)
-
-
 def _largest_item(maker: Maker, seconds: float) -> FirstRows:
     """Of the first of the user's whole batches, and others from all over the source for as long as there is time."""
     source, began, sizes = maker.recipe.source, perf_counter(), list[int]()
@@ -229,17 +185,8 @@ def _identity_of_rows(maker: Maker) -> dict[str, Any]:
         "length": len(source),
         "keys": source.fields(),
         "selection": source.selection_digest(),
-        "file_order": _arrangement(lists),
+        "file_order": arrangement(lists),
     }
-
-
-def _arrangement(lists: list[Any]) -> str:
-    """Tells one order of the same files or shards from another, wherever they have moved."""
-    ranks = []
-    for each in (each for each in lists if type(each) in (list, tuple)):
-        names = [str(name) for name in each[:: len(each) // 4096 + 1] if isinstance(name, str | int | os.PathLike)]
-        ranks.append(sorted(range(len(names)), key=names.__getitem__))
-    return xxh3_64_hexdigest(repr(ranks).encode())
 
 
 def make_plan(maker: Maker, sizes: Sizes, *, page_table_bytes: int = 0, **learnt: Any) -> Plan:

@@ -9,12 +9,13 @@ from shmfeed.errors import UsageError, UserCodeError
 from shmfeed.plan.keys import Stage
 from shmfeed.plan.recipe import Recipe
 from shmfeed.sources import user
+from shmfeed.sources.generated import Generated
 
 
 class UserCode:
     def __init__(self, recipe: Recipe) -> None:
         source = recipe.source
-        if isinstance(source, user.Generated):
+        if isinstance(source, Generated):
             fields: list[user.Items] = []
             of_source = [("the generator", source.function), ("shards", source.shards)]
         else:

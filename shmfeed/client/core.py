@@ -22,7 +22,11 @@ Convert: TypeAlias = Callable[[Steps], Iterator[tuple[Any, Position]]]
 class FeedCore:
     """It keeps the server for as long as the Feed, an adapter or a pass refers to it."""
 
-    def __init__(self, supplier: Supplier, view: View, close: Callable[[], None], rank: int | str | None) -> None:
+    def __init__(
+        self, supplier: Supplier, view: View, close: Callable[[], None], rank: int | str | None, dataset: object = None
+    ) -> None:
+        #: The user's dataset or source, where the feed was started in this process.
+        self.dataset = dataset
         self.supplier, self.info = supplier, supplier.info
         self._close = weakref.finalize(self, close)
         self._cursors, self._lock = CursorPool(supplier), threading.Lock()

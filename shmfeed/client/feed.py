@@ -21,9 +21,16 @@ from shmfeed.protocol import Stats, View
 class Feed(Loader):
     """Batches from a server. Each is the receiver's own: it is writable, and never changes while it is held."""
 
-    def __init__(self, supplier: Supplier, view: View, close: Callable[[], None], rank: int | str | None = 0) -> None:
+    def __init__(
+        self,
+        supplier: Supplier,
+        view: View,
+        close: Callable[[], None],
+        rank: int | str | None = 0,
+        dataset: object = None,
+    ) -> None:
         """`view` is the share to start with, and `rank` the argument from which it was resolved."""
-        core, self.info = FeedCore(supplier, view, close, rank), supplier.info
+        core, self.info = FeedCore(supplier, view, close, rank, dataset), supplier.info
         super().__init__(core, LightningPasses(core))
 
     def __enter__(self) -> "Feed":

@@ -27,6 +27,8 @@ class Share:
                 "An object with epoch hooks may have shuffled itself differently in each rank. Run it once, with "
                 "`shmfeed serve`, and use shmfeed.connect in each rank."
             )
+        if self._info.indivisible and view.world_size > 1:
+            raise UsageError(self._info.indivisible)
         if view.world_size > 1 and not self._info.known_length:
             raise UsageError(
                 "Several ranks need equal steps, but this generator's length is unknown. "

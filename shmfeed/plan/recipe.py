@@ -8,8 +8,8 @@ import numpy as np
 
 from shmfeed.errors import UsageError
 from shmfeed.plan.window import WIDTH
+from shmfeed.sources.generated import Generated
 from shmfeed.sources.rows import Rows, rows
-from shmfeed.sources.user import Generated
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +83,11 @@ class Recipe:
     def whole(self) -> bool:
         """Whether the source's items are whole batches."""
         return not isinstance(self.source, Rows) or self.source.whole
+
+    @property
+    def dataset(self) -> object:
+        """The user's own object where the source is just that, or else the source."""
+        return self.source.dataset
 
     @property
     def window(self) -> int:

@@ -101,6 +101,12 @@ class Rows(Forgetful):
                 return paths
         return []
 
+    @property
+    def dataset(self) -> object:
+        """The user's own object, where this is all of it and nothing else. Otherwise this source."""
+        is_whole_object = self.kind in ("samples", "batches") and self.structure is None and not self.columns[0].picks
+        return getattr(self.columns[0].shards[0], "owner", self) if is_whole_object else self
+
     def select(self, pick: Pick) -> "Rows":
         return replace(self, columns=tuple(column.select(pick) for column in self.columns))
 

@@ -1,0 +1,58 @@
+"""The Maker of a source that can only be iterated."""
+
+from contextlib import suppress
+from typing import Any
+
+from shmfeed.arena.layout import Sink
+from shmfeed.batching.generators import Generators
+from shmfeed.batching.maker import Maker, Sizes, arrangement
+from shmfeed.batching.recutting import GeneratorBatcher
+from shmfeed.errors import ShmfeedError
+from shmfeed.plan.generating import GeneratorRoute
+from shmfeed.plan.planner import Route
+from shmfeed.plan.recipe import Recipe
+from shmfeed.plan.tasks import AnyWork, Generate, MakeBatches, Task
+from shmfeed.protocol import Failure
+
+
+class GeneratorMaker(Maker):
+    can_be_tried = False
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        self.batcher, self._generators = (
+            GeneratorBatcher(recipe, self.guard, self.inputs),
+            Generators(recipe, self.guard),
+        )
+        self.is_cold = bool(recipe.map_sample or recipe.map_batch)
+
+    def route(self, sizes: Sizes, **common: Any) -> Route:
+        source = self.recipe.source
+        total = source.steps and source.steps * (self.recipe.batch_size or 1)
+        return GeneratorRoute(total=total, shards=len(source.shards or [None]), **common)
+
+    def plan_fields(self) -> dict[str, Any]:
+        # As from bytes to float64.
+        return super().plan_fields() | {"growth_by_maps": 8 if self.recipe.map_sample or self.recipe.map_batch else 1}
+
+    def identity(self) -> dict[str, Any]:
+        source = self.recipe.source
+        shards = source.shards or []
+        return {"length": source.steps, "keys": len(shards), "selection": None, "file_order": arrangement([shards])}
+
+    def warm_up(self, work: AnyWork | None = None) -> None:
+        """A generator's items cannot be taken for a trial, so the maps are tried on the first that comes."""
+        if isinstance(work, MakeBatches):
+            span = work.span.epoch, work.span.start, work.span.start + 1
+            with suppress(ShmfeedError):
+                self.batcher.mapped([part] if (part := self.batcher.gather(*span)) else [], *span)
+            self.batcher.skipped.clear()
+            self.note_warm()
+
+    def make_input(self, task: Task, sink: Sink) -> dict[str, Any]:
+        assert isinstance(task.work, Generate)
+        items, error = self._generators.generate(task.work, sink)
+        return {"items": items, "failure": error and Failure.of(error)}
+
+    def close_run(self, run: int | None) -> None:
+        self._generators.close_run(run)

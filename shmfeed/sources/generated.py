@@ -1,0 +1,59 @@
+"""The user's code as a source that can only be iterated."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from shmfeed.errors import DataError, UsageError, name_of
+
+
+@dataclass(frozen=True, eq=False)
+class Generated:
+    function: Callable[..., Iterable[Any]]
+    shards: list[Any] | None
+    steps: int | None
+    kind = "generator"
+    hooked = ()
+    dataset = None
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise UsageError(
+            "A generator cannot be indexed, so it refuses selection, split and sliding. Make one generator "
+            "for each part, or use shmfeed.files, shmfeed.batches or shmfeed.samples."
+        )
+
+    __getitem__ = split = sliding = _refuse
+
+    def describe(self, shard: int, item: int) -> str:
+        argument = "" if self.shards is None else f"{self.shards[shard]!r:.200}"
+        return f"item {item} of {name_of(self.function)}({argument})"
+
+
+def generator(
+    fn: Callable[..., Iterable[Any]], *, shards: Iterable[Any] | None = None, steps: int | None = None
+) -> Generated:
+    """The batches that `fn()` yields, or that each `fn(shard)` yields, in turn.
+
+    `fn` is called anew each epoch. With `steps` it is called once, and an epoch is the next `steps` batches.
+    """
+    if isinstance(fn, Iterator) or not callable(fn):
+        call = f"{fn.__name__}(args)" if inspect.isgenerator(fn) else "gen(args)"
+        raise UsageError(
+            f"shmfeed.generator needs a function that it can call in a worker, but got a {type(fn).__name__} "
+            f"object. Write shmfeed.generator(lambda: {call})"
+            + ("." if call == "gen(args)" else ", as in lambda: gen(args).")
+        )
+    if steps is not None and (not isinstance(steps, int | np.integer) or not 1 <= steps < 1 << 36):
+        raise UsageError(f"steps must be a whole number from 1 to 2**36, but is {steps!r}.")
+    if shards is not None and (isinstance(shards, str) or not isinstance(shards, Iterable)):
+        raise UsageError(f"shards must be a list with a value for each call, such as range(8), not {shards!r}.")
+    if isinstance(shards, set | frozenset):
+        # Its order differs from one process, and so from one rank, to the next.
+        shards = sorted(shards, key=repr)
+    listed = None if shards is None else list(shards)
+    if listed == []:
+        raise DataError("shards is empty, so the generator would yield nothing. Give at least one.")
+    return Generated(fn, listed, None if steps is None else int(steps))
