@@ -53,6 +53,8 @@ class Source:
     mixes_itself: bool = False
     generated: bool = False
     known_length: bool = True
+    #: Whether whole batches that do not make a round are cut among the ranks.
+    cuts_batches: bool = False
     hooked: bool = False
     endless: bool = False
     options: dict = field(default_factory=dict)
@@ -241,7 +243,7 @@ def generator(chance, rows, width):
         lambda shard: (rich_fields_of(ids, width) for ids in items[shard::shards]), shards=range(shards)
     )
     in_turn = [ids for turn in zip_longest(*(items[shard::shards] for shard in range(shards))) for ids in turn if ids]
-    return Source(made, lambda epoch: in_turn, whole=True, generated=True, known_length=False)
+    return Source(made, lambda epoch: in_turn, whole=True, generated=True, known_length=False, cuts_batches=True)
 
 
 @source

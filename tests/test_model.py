@@ -11,6 +11,7 @@ import random
 from collections import Counter, defaultdict
 from contextlib import ExitStack
 from itertools import count, islice, zip_longest
+from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -34,6 +35,20 @@ def shares(total, base, unit, world_size, drop_last):
     if tail and not drop_last:
         steps.append([part.tolist() for part in np.array_split(left[whole:], world_size)])
     return steps or None
+
+
+class Piece(NamedTuple):
+    ids: list[int]
+
+
+def pieces(batches, start, world_size):
+    """The batches from `start` on, cut into one piece for each rank. None where they have too few rows."""
+    cut = [[ids] for ids in batches[start:]]
+    while sum(map(len, cut)) < world_size:
+        largest = max(cut, key=lambda parts: sum(map(len, parts)) / len(parts))
+        largest[:] = np.array_split(np.concatenate(largest), len(largest) + 1)
+    found = [Piece(list(ids)) for parts in cut for ids in parts]
+    return found if all(piece.ids for piece in found) else None
 
 
 def contents(batch):
@@ -88,16 +103,21 @@ class Model:
 
     def steps(self, base, world_size):
         case, pipeline = self.case, self.case.pipeline
-        undivided = pipeline.batch_size is None and (self.total - base) % world_size and not pipeline.drop_last
-        if undivided or (world_size > 1 and not case.made.known_length):
+        tail = (self.total - base) % world_size
+        if pipeline.batch_size is not None or pipeline.drop_last or not tail:
+            return shares(self.total, base, self.unit, world_size, pipeline.drop_last)
+        if not case.made.cuts_batches or not (last := pieces(case.positions(0), self.total - tail, world_size)):
             return None
-        return shares(self.total, base, self.unit, world_size, pipeline.drop_last)
+        return [*(shares(self.total - tail, base, 1, world_size, False) or []), last]
 
     def check(self, batch, epoch, positions):
         self.case.check_fields(batch, epoch)
         ids = first_ids(batch)
         drawn = [batch[key].reshape(len(ids), -1)[:, 0] for key in ("noise", "twins") if key in batch]
         rows = list(zip(ids.tolist(), *(values.tolist() for values in drawn), strict=True))
+        if isinstance(positions, Piece):
+            assert ids.tolist() == positions.ids
+            return
         contents = [rows] if self.case.pipeline.batch_size is None else [[row] for row in rows]
         for position, content in zip(positions, contents, strict=True):
             assert self.seen[epoch].setdefault(position, content) == content, f"position {position} of epoch {epoch}"

@@ -29,7 +29,7 @@ class GeneratorMaker(Maker):
     def route(self, sizes: Sizes, **common: Any) -> Route:
         source = self.recipe.source
         total = source.steps and source.steps * (self.recipe.batch_size or 1)
-        return GeneratorRoute(total=total, shards=len(source.shards or [None]), **common)
+        return GeneratorRoute(total=total, shards=len(source.shards or [None]), cuts_batches=not total, **common)
 
     def plan_fields(self) -> dict[str, Any]:
         # As from bytes to float64.

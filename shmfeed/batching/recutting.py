@@ -10,10 +10,12 @@ from shmfeed.batching.batcher import ROWS_PER_POSITION, Batcher
 from shmfeed.batching.collate import Batch, Unusable
 from shmfeed.batching.guard import Guard, Unlocated
 from shmfeed.batching.inputs import Inputs, Mixer
-from shmfeed.errors import UserCodeError
+from shmfeed.errors import UsageError, UserCodeError
 from shmfeed.formats.array import Indices
 from shmfeed.plan.phases import Phase, phases_over
 from shmfeed.plan.recipe import Recipe
+from shmfeed.plan.shares import piece_of
+from shmfeed.plan.tasks import Span
 
 
 def positions_in(batch: Batch, recipe: Recipe, where: str) -> int:
@@ -83,6 +85,37 @@ class GeneratorBatcher(ItemBatcher):
     def gather(self, epoch: int, start: int, end: int, sink: Sink | None = None) -> Batch | None:
         if self.recipe.batch_size is not None:
             return super().gather(epoch, start, end, sink)
-        (phase,) = phases_over(self._inputs.phases, start, end)
-        batch, first = self._inputs.batches(phase.blocks[0])[phase.item], start * ROWS_PER_POSITION
-        return self.map_rows(batch, epoch, first, lambda row: f"row {row} of {self.describe(epoch, start, end)}", sink)
+        return self._mapped_rows(epoch, start, None, sink)
+
+    def make(self, span: Span, sink: Sink) -> None:
+        if span.piece is None:
+            return super().make(span, sink)
+        lengths = [self._length(span.epoch, position) for position in range(span.start, span.end)]
+        batch, rows = piece_of(lengths, *span.piece)
+        part = self._mapped_rows(span.epoch, span.start + batch, rows, None)
+        # The position that the rank would have in a whole round, so that map_batch draws anew for each piece.
+        position = span.start + span.piece[0]
+        if not self.finish([part] if part else [], span.epoch, position, position + 1, sink):
+            self.skipped.clear()
+        return None
+
+    def _item(self, position: int) -> Batch:
+        (phase,) = phases_over(self._inputs.phases, position, position + 1)
+        return self._inputs.batches(phase.blocks[0])[phase.item]
+
+    def _length(self, epoch: int, position: int) -> int:
+        if (rows := self._item(position).rows()) is None:
+            raise UsageError(
+                f"The epoch ends with too few batches for all ranks, and {self.describe(epoch, position, position + 1)}"
+                " cannot be cut among them, since it has a scalar field. Set drop_last=True to leave them out."
+            )
+        return rows
+
+    def _mapped_rows(self, epoch: int, position: int, rows: slice | None, sink: Sink | None) -> Batch | None:
+        """Those rows of one whole batch, or all, after map_sample."""
+        batch, first = (self._item(position).take(rows), rows.start) if rows else (self._item(position), 0)
+
+        def where(row: int) -> str:
+            return f"row {first + row} of {self.describe(epoch, position, position + 1)}"
+
+        return self.map_rows(batch, epoch, position * ROWS_PER_POSITION + first, where, sink)

@@ -29,12 +29,7 @@ class Share:
             )
         if self._info.indivisible and view.world_size > 1:
             raise UsageError(self._info.indivisible)
-        if view.world_size > 1 and not self._info.known_length:
-            raise UsageError(
-                "Several ranks need equal steps, but this generator's length is unknown. "
-                "Give shmfeed.generator(fn, steps=N), with N a multiple of the world size."
-            )
-        if view.world_size > 1 or not self._info.counts:
+        if self._info.known_length and (view.world_size > 1 or not self._info.counts):
             self.count()
 
     def read(self, at: Position, *, repeat: bool = False, may_skip: bool = False) -> Steps:
@@ -100,7 +95,10 @@ class Share:
         return at.rows_before(self._step_rows)
 
     def after_rows(self, epoch: int, rows: int) -> Position:
-        length = self.count() if self.view.world_size > 1 else STEP_LIMIT
+        length = STEP_LIMIT
+        if self.view.world_size > 1:
+            # Where the length is unknown, any step may be the last, and so the steps count from these rows.
+            length = self.count() if self._info.known_length else 0
         at = Position.after_rows(epoch, rows, step_rows=self._step_rows, length=length)
         if rows and self.is_end(at):
             self._check_reached(epoch, rows)
@@ -117,12 +115,19 @@ class Share:
         in_whole_batches = rows % unit == 0 or self._info.identity["drop_last"]
         last = Position(epoch, base=max(rows - unit, 0) if in_whole_batches else rows - 1)
         # Asked for a single rank, since one batch may not divide among several.
-        missing = self._supplier.measure(View(base=last.base)) == 0 if self.is_counted else self.is_end(last)
+        if self.is_counted:
+            missing = self._supplier.measure(View(base=last.base)) == 0
+        else:
+            with closing(self._lone_cursor(last)) as cursor:
+                missing = cursor.at_end()
         if missing:
             raise UsageError(
                 f"Position {rows} is past the end of epoch {epoch}. The source has shrunk since it was saved, or "
                 "the position was changed. Use the same source, or start without it."
             )
+
+    def _lone_cursor(self, at: Position) -> Cursor:
+        return Cursor(self._supplier, self._cursors.history, View(), at, repeat=True)
 
     # ---- Saved positions. An object with hooks may reorder itself, so its positions have a witness.
 
@@ -156,7 +161,6 @@ class Share:
             return self._witnesses[epoch]
 
     def _digest_at(self, epoch: int, row: int) -> str:
-        at = Position(epoch, base=row)
-        with closing(Cursor(self._supplier, self._cursors.history, View(), at, repeat=True)) as cursor:
+        with closing(self._lone_cursor(Position(epoch, base=row))) as cursor:
             batch = cursor.next()
         return state.digest(() if batch is None or batch is END else batch)

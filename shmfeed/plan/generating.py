@@ -143,6 +143,17 @@ class GeneratorPlanner(PhasedPlanner):
         span = super()._span(count)
         return span if self.route.total is None else replace(span, epoch=0, start=span.start + self._epochs_before())
 
+    def _steps_for(self, span: Span) -> Steps | None:
+        """Where the length is unknown, a rank gets a step only once that is sure to be a whole round for all."""
+        share = self.share
+        if not share.is_final and share.view.world_size > 1:
+            needed = share.least_total(self.step)
+            self._cover(share.round_start(self.step), needed, share.least_total(self.step + span.count - 1))
+            if self._reach < needed:
+                return self._fell_short(span.count) if self._ended else None
+            span = span.first(min(span.count, 1 + (self._reach - needed) // share.round))
+        return super()._steps_for(span)
+
     def _epochs_before(self) -> int:
         """The positions that earlier epochs took of an endless run."""
         return self.start.epoch * (self.route.total or 0)
@@ -169,6 +180,12 @@ class GeneratorPlanner(PhasedPlanner):
 
     def awaited(self) -> list[Job]:
         return list(islice(self._shards[0].groups, 1)) if self._shards else []
+
+    def shortfall(self) -> float:
+        if self.share.is_final:
+            return 1
+        start = self.share.round_start(self.step)
+        return max((self.share.least_total(self.step) - start) / (self._reach - start), 1) if self._reach > start else 1
 
     def upcoming(self) -> Iterable[Job]:
         by_depth: list[list[Job]] = [[] for _ in range(SHARD_DEPTH)]

@@ -75,6 +75,8 @@ class Route(Message, frozen=True, kw_only=True):
     width: int = 0
     #: Whether inputs are worth keeping for the next epoch.
     keeps_inputs: bool = False
+    #: Whether whole batches that do not make a round are cut among the ranks. Its Batcher must know `Span.piece`.
+    cuts_batches: bool = False
     #: Whether each kept input is used once an epoch in a random order, so that evicting the oldest would keep none.
     evicts_newest: ClassVar[bool] = False
 
@@ -82,7 +84,7 @@ class Route(Message, frozen=True, kw_only=True):
         return partial(Planner, self, context)
 
     def share(self, total: int | None, view: View) -> RankShare:
-        return RankShare(total, view, self.batch_size, drop_last=self.drop_last)
+        return RankShare(total, view, self.batch_size, drop_last=self.drop_last, cuts_batches=self.cuts_batches)
 
     def least_window(self, batch_bytes: int) -> int:
         """The bytes of input that one batch can need at once."""
@@ -136,7 +138,7 @@ class Planner:
         return Steps(self.start.epoch, self.step, ends_epoch=True)
 
     def _key(self, span: Span, run: int) -> Hashable:
-        return run, span.epoch, span.start, span.size, span.stride
+        return run, span.epoch, span.start, span.size, span.stride, span.piece
 
     def job_for(self, work: MakeBatches, run: int) -> Job:
         # A private server's client writes straight into a batch's region, so no result may be handed out twice.
@@ -157,6 +159,10 @@ class Planner:
     def in_play(self) -> Iterable[Job]:
         """The inputs that the next step may read."""
         return ()
+
+    def shortfall(self) -> float:
+        """How many times as much input as is in play must be held to plan the next step."""
+        return 1
 
     def with_hints(self, job: Job, soon: Iterable[Job]) -> AnyWork:
         """An input's work, for storage that is slow. `soon` are the inputs that come after it."""

@@ -1,8 +1,11 @@
 """Which positions of an epoch make each step of each rank.
 
 Rank r takes batches r, r + W, r + 2W and so on, while a whole round of W batches remains. The rows left over
-are divided evenly, so every rank has the same number of steps and no row is repeated or dropped.
+are divided evenly, so every rank has the same number of steps and no row is repeated or dropped. Where
+positions are whole batches, those that are left over may be cut into one piece for each rank.
 """
+
+from collections.abc import Sequence
 
 from shmfeed.errors import UsageError
 from shmfeed.plan.tasks import Span
@@ -12,25 +15,24 @@ UNKNOWN = 1 << 62
 
 
 class RankShare:
-    def __init__(self, total: int | None, view: View, batch_size: int | None, *, drop_last: bool) -> None:
-        """With no `batch_size`, positions are whole batches, which cannot be divided."""
+    def __init__(
+        self, total: int | None, view: View, batch_size: int | None, *, drop_last: bool, cuts_batches: bool = False
+    ) -> None:
+        """With no `batch_size`, positions are whole batches, which are divided only with `cuts_batches`."""
         self.view, self.unit = view, batch_size or 1
         self.round = self.unit * view.world_size
-        if total is None and view.world_size > 1:
-            raise UsageError(
-                "Several ranks need equal steps, but this generator's length is unknown. "
-                "Give shmfeed.generator(fn, steps=N), with N a multiple of the world size."
-            )
+        self.is_final, self._has_rows = total is not None, batch_size is not None
+        self._joins_tail = self._has_rows and view.world_size > 1 and not drop_last
         left = max((UNKNOWN if total is None else total) - view.base, 0)
         self.rounds, self.tail = divmod(left, self.round)
-        if drop_last:
+        if drop_last or total is None:
             self.tail = 0
-        if self.tail and batch_size is None:
+        if self.tail and not self._has_rows and not cuts_batches:
             raise UsageError(
                 f"{left} whole batches do not divide among {view.world_size} ranks. Set drop_last=True, "
                 "or a batch_size so that their rows can be divided."
             )
-        if 0 < self.tail < view.world_size:
+        if self._joins_tail and 0 < self.tail < view.world_size:
             if not self.rounds:
                 raise UsageError(
                     f"Only {left} rows {'remain' if view.base else 'exist'} for {view.world_size} ranks, and each "
@@ -44,10 +46,43 @@ class RankShare:
                 "Use a smaller batch_size, or keep the last batch."
             )
 
+    def round_start(self, step: int) -> int:
+        return self.view.base + step * self.round
+
+    def least_total(self, step: int) -> int:
+        """The positions from which on that step is a whole round, however many more the epoch has."""
+        return self.round_start(step + 1) + (self.view.world_size if self._joins_tail else 0)
+
     def span(self, epoch: int, step: int, count: int) -> Span:
         """Up to `count` steps of equal size, from `step` on."""
-        rank, start = self.view.rank, self.view.base + step * self.round
+        rank, start = self.view.rank, self.round_start(step)
         if step < self.rounds:
             return Span(epoch, start + rank * self.unit, self.unit, self.round, min(count, self.rounds - step))
-        each, extra = divmod(self.tail, self.view.world_size)
-        return Span(epoch, start + rank * each + min(rank, extra), each + (rank < extra))
+        if not self._has_rows:
+            return Span(epoch, start, self.tail, piece=(rank, self.view.world_size))
+        rows = _even_part(self.tail, rank, self.view.world_size)
+        return Span(epoch, start + rows.start, rows.stop - rows.start)
+
+
+def _even_part(rows: int, place: int, parts: int) -> slice:
+    each, extra = divmod(rows, parts)
+    start = place * each + min(place, extra)
+    return slice(start, start + each + (place < extra))
+
+
+def piece_of(lengths: Sequence[int], rank: int, world_size: int) -> tuple[int, slice]:
+    """Which of an epoch's last batches a rank gets, and which of its rows. `lengths` are the rows of each.
+
+    No piece spans two batches, since they may differ in shape.
+    """
+    if sum(lengths) < world_size:
+        raise UsageError(
+            f"The epoch ends with {len(lengths)} of the {world_size} batches that a step takes, and their "
+            f"{sum(lengths)} rows are too few to give each rank one. Set drop_last=True to leave them out."
+        )
+    pieces = [min(length, 1) for length in lengths]
+    for _ in range(world_size - sum(pieces)):
+        sizes = [length / max(count, 1) for length, count in zip(lengths, pieces, strict=True)]
+        pieces[sizes.index(max(sizes))] += 1
+    batch, place = [(batch, place) for batch, count in enumerate(pieces) for place in range(count)][rank]
+    return batch, _even_part(lengths[batch], place, pieces[batch])

@@ -22,16 +22,20 @@ class Span(Record, frozen=True):
     size: int
     stride: int = 0
     count: int = 1
+    #: A rank and the world size, where the positions are whole batches of which that rank gets one piece.
+    piece: tuple[int, int] | None = None
 
     @property
     def end(self) -> int:
         return self.start + self.stride * (self.count - 1) + self.size
 
     def first(self, count: int) -> "Span":
-        return Span(self.epoch, self.start, self.size, self.stride, count)
+        return Span(self.epoch, self.start, self.size, self.stride, count, self.piece)
 
     def after(self, count: int) -> "Span":
-        return Span(self.epoch, self.start + count * self.stride, self.size, self.stride, self.count - count)
+        return Span(
+            self.epoch, self.start + count * self.stride, self.size, self.stride, self.count - count, self.piece
+        )
 
 
 class Stored(Record, frozen=True):

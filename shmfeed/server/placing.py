@@ -107,7 +107,7 @@ class Placer:
                 regions.vacate(other)
             if regions.place(job, size, self._budget.window):
                 return True
-        at_once = 2 * sum(other.size or size for other in {*needed, job})
+        at_once = int(2 * sum(other.size or size for other in {*needed, job}) * stream.planner.shortfall())
         raise self._full("One batch needs several of the source's own batches or chunks at once", at_once, size)
 
     def note_input(self, done: Done) -> None:
