@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 
 from shmfeed.client import state
 from shmfeed.client.cursor import CursorPool
-from shmfeed.client.position import Bookmark, Position
+from shmfeed.client.position import STEP_LIMIT, Bookmark, Position
 from shmfeed.client.ranks import RankRequest
 from shmfeed.client.share import Share, Steps
 from shmfeed.client.supplier import Supplier
-from shmfeed.errors import UsageError
+from shmfeed.errors import UnknownLengthError, UsageError
 from shmfeed.protocol import View
 
 #: Turns batches into a framework's own, and may read ahead.
@@ -30,7 +30,8 @@ class FeedCore:
         self.supplier, self.info = supplier, supplier.info
         self._close = weakref.finalize(self, close)
         self._cursors, self._lock = CursorPool(supplier), threading.Lock()
-        self.request, self.bookmark = RankRequest(rank, view), Bookmark()
+        self.request = RankRequest(rank, view, may_divide_itself=self.info.may_divide_itself)
+        self.bookmark = Bookmark()
         #: The share in whose steps the bookmark counts.
         self.share = Share(supplier, self._cursors, view)
         self._shares = {view: self.share}
@@ -59,6 +60,12 @@ class FeedCore:
             self.share = share
             self._cursors.drop(before.view)
 
+    def length(self) -> int:
+        """This rank's steps in a whole epoch."""
+        if not self.info.known_length:
+            raise UnknownLengthError("A generator's length is unknown. Give shmfeed.generator(fn, steps=N) for one.")
+        return self.share_now(for_trainer=True).count()
+
     # ---- Reading
 
     def read(self, at: Position, *, repeat: bool = False, python_loop: bool = False) -> Steps:
@@ -83,13 +90,17 @@ class FeedCore:
                         "Start a new pass once the group exists."
                     )
 
-    def next_pass(self, convert: Convert = iter, *, python_loop: bool = True) -> Iterator[Any]:
+    def next_pass(
+        self, convert: Convert = iter, *, python_loop: bool = True, from_step: int | None = None
+    ) -> Iterator[Any]:
         """One epoch, which the bookmark chooses at the first batch, and then follows."""
         self.follow_group()
         bookmark = self.bookmark
-        is_over = bookmark.is_resuming and self.share.is_over(bookmark.handed_out)
+        is_over = from_step is None and bookmark.is_resuming and self.share.is_over(bookmark.handed_out)
         with self._lock:
             this = bookmark.begin_pass(several_ranks=self.share.view.world_size > 1, epoch_is_over=is_over)
+        if from_step is not None:
+            bookmark.skip(this, from_step, length=self.share.count() if self.info.known_length else STEP_LIMIT)
         with closing(self.read(this.start, python_loop=python_loop)) as steps:
             for batch, after in convert(steps):
                 bookmark.hand_out(this, after)
@@ -101,3 +112,7 @@ class FeedCore:
         loaded = state.load(saved, self.info.identity)
         self.follow_group(for_trainer=True)
         self.bookmark.load(self.share.find(loaded), steps_left=steps_left)
+
+    def load_epoch(self, saved: dict[str, Any]) -> None:
+        """Go to the start of a saved position's epoch, which has a meaning in any pipeline."""
+        self.bookmark.load(Position(state.load(saved, {}).epoch))

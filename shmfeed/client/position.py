@@ -107,6 +107,10 @@ class Bookmark:
         """Whether the next pass starts in mid-epoch."""
         return self._pass is None and self.handed_out.is_mid_epoch
 
+    def set_epoch(self, epoch: int) -> None:
+        if not (self.is_resuming and self.handed_out.epoch == epoch):
+            self.handed_out, self._pass = Position(epoch), None
+
     def begin_pass(self, *, several_ranks: bool, epoch_is_over: bool = False) -> Pass:
         """Where a pass starts follows from how far the one before it got.
 
@@ -120,7 +124,7 @@ class Bookmark:
         elif several_ranks and before.is_second_try:
             raise UsageError(
                 "Two passes in a row were left unfinished, so ranks could fall out of step, or never get "
-                "past this epoch. Choose the epoch yourself: for batch in feed.epoch(e)."
+                "past this epoch. Choose the epoch yourself: call set_epoch(e) before each pass."
             )
         elif several_ranks or (before.taken <= 1 and not before.is_second_try):
             this = Pass(before.start, is_second_try=True)
@@ -128,6 +132,14 @@ class Bookmark:
             this = Pass(before.start.next_epoch)
         self._pass, self.handed_out = this, this.start
         return this
+
+    def skip(self, this: Pass, steps: int, *, length: int) -> None:
+        """Start a pass after so many steps of its epoch, of which a whole one has `length`."""
+        epoch = this.start.epoch
+        # What was saved after an epoch's last batch says the next epoch, where the caller says the end of that one.
+        if steps == length and self.is_loaded and this.start == self.trained == Position(epoch) and epoch:
+            epoch -= 1
+        this.start = self.handed_out = Position(epoch, min(steps, length))
 
     def hand_out(self, this: Pass, after: Position) -> None:
         self.handed_out = after

@@ -60,8 +60,10 @@ def _rank_needed(name: str, processes: int) -> UsageError:
 class RankRequest:
     """What a feed was given. Its share follows from that, and from who is reading now."""
 
-    def __init__(self, rank: int | str | None, first: View) -> None:
-        self._rank = rank
+    def __init__(self, rank: int | str | None, first: View, *, may_divide_itself: bool = False) -> None:
+        self._rank, self._may_divide_itself = rank, may_divide_itself
+        #: Whether it was given numbers.
+        self.is_given = rank is not None and not isinstance(rank, str)
         self._outside_groups = _by_launcher() if isinstance(rank, str) else first
         self._is_divided = False
 
@@ -71,12 +73,11 @@ class RankRequest:
 
     def share(self, *, for_trainer: bool) -> View:
         """`for_trainer` holds for a trainer's own loop, and where only a length or a position is wanted."""
-        is_given = self._rank is not None and not isinstance(self._rank, str)
-        if (is_given and self._outside_groups == EVERYTHING) or (group := groups.current()) is None:
+        if (self.is_given and self._outside_groups == EVERYTHING) or (group := groups.current()) is None:
             return self._outside_groups
-        if is_given:
+        if self.is_given:
             return self._given(group)
-        if self._rank is not None or (for_trainer and group.divides):
+        if self._rank is not None or (for_trainer and group.divides and not self._may_divide_itself):
             return group.share
         if group.share.world_size > 1 and not self._is_divided:
             raise _rank_needed(group.name, group.process.world_size)

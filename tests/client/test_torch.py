@@ -13,7 +13,7 @@ import pytest
 import shmfeed
 
 torch = pytest.importorskip("torch")
-torch_adapter = pytest.importorskip("shmfeed.client.torch_adapter")
+torch_tensors = pytest.importorskip("shmfeed.client.torch_tensors")
 pytestmark = pytest.mark.heavy
 
 
@@ -138,9 +138,9 @@ def test_the_copy_thread_chooses_its_device_before_it_enters_a_stream(monkeypatc
         return lambda argument: calls.append((name, threading.current_thread().name, argument)) or result
 
     module = SimpleNamespace(Stream=id, set_device=noting("set_device"), stream=noting("stream", nullcontext()))
-    monkeypatch.setattr(torch_adapter, "STREAMED", ("meta",))
+    monkeypatch.setattr(torch_tensors, "STREAMED", ("meta",))
     monkeypatch.setattr(torch, "get_device_module", lambda _: module)
-    copier = torch_adapter.Copier(torch.device("meta"))
+    copier = torch_tensors.Copier(torch.device("meta"))
     with copier.thread:
         copier.start(np.zeros(2)).result()
     assert calls[0] == ("set_device", "shmfeed-copy_0", torch.device("meta")) and calls[1][0] == "stream"

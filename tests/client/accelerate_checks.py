@@ -1,0 +1,297 @@
+"""Checks of accelerate and transformers' Trainer. `test_accelerate.py` runs each in every process of a group."""
+
+import json
+import os
+import sys
+import traceback
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
+from accelerate.state import AcceleratorState, GradientState
+from torch.utils.data import DataLoader
+
+import shmfeed
+
+RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+# With two ranks, the last batches have 4 and 3 rows.
+ROWS = 23 if WORLD == 1 else 39
+
+
+def start(source=ROWS, batch_size=4, *, rank="auto", workers=0, **options):
+    source = np.arange(source) if isinstance(source, int) else source
+    pipeline = shmfeed.Pipeline(source, batch_size, **{"shuffle": True, **options})
+    return shmfeed.start(pipeline, workers=workers, rank=rank)
+
+
+def rows(batches):
+    return [batch.tolist() for batch in batches]
+
+
+def epochs(*numbers):
+    with start() as feed:
+        return [batch for epoch in numbers for batch in rows(feed.epoch(epoch))]
+
+
+def new_accelerator(**options):
+    AcceleratorState._reset_state()
+    GradientState._reset_state()
+    return Accelerator(cpu=True, **options)
+
+
+def of_unknown_length():
+    """Its epochs have 5, 6 and 7 batches, and so on."""
+
+    def batches():
+        for _ in range(5 + shmfeed.epoch() % 3):
+            yield {"x": shmfeed.rng().random((4, 1), "f4")}
+
+    return start(shmfeed.generator(batches), None, shuffle=False)
+
+
+def syncs(accelerator, model, loader):
+    synced = []
+    for _ in loader:
+        with accelerator.accumulate(model):
+            synced.append(accelerator.sync_gradients)
+    return synced
+
+
+# ---- accelerate
+
+
+def check_accumulation_ends_with_each_epoch_as_with_a_dataloader():
+    accelerator, model = new_accelerator(gradient_accumulation_steps=4), torch.nn.Linear(1, 1)
+    with start(workers=1) as feed:
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        model, _, ours, theirs = accelerator.prepare(model, optimizer, feed.torch(), DataLoader(range(ROWS), 4))
+        assert len(ours) == len(theirs) and ours.total_batch_size == theirs.total_batch_size
+        for skipped in (0, 2):
+            expected = syncs(accelerator, model, skip_first_batches(theirs, skipped))
+            assert syncs(accelerator, model, skip_first_batches(ours, skipped)) == expected
+        assert syncs(accelerator, model, ours) == syncs(accelerator, model, theirs)
+        next(iter(ours))
+        assert not accelerator.gradient_state.in_dataloader
+
+
+def check_alone_accumulation_ends_with_an_epoch_of_unknown_length():
+    accelerator, model = new_accelerator(gradient_accumulation_steps=4), torch.nn.Linear(1, 1)
+    loader = accelerator.prepare(of_unknown_length().torch())
+    assert syncs(accelerator, model, loader) == [False, False, False, True, True]
+    assert syncs(accelerator, model, skip_first_batches(loader, 3)) == [False, False, True]
+    assert not list(skip_first_batches(loader, 7)) and len(list(loader)) == 5
+
+
+def check_alone_batches_reach_the_device():
+    accelerator = new_accelerator()
+    accelerator.state.device = torch.device("meta")
+    placed, left = accelerator.prepare(start().torch(), start().torch(), device_placement=[None, False])
+    assert {batch.device.type for batch in [*placed, *skip_first_batches(placed, 2)]} == {"meta"}
+    assert {batch.device.type for batch in left} == {"cpu"}
+
+
+def check_gathering_gives_each_row_once_in_order():
+    accelerator = new_accelerator()
+    # With 17 rows, one rank's last batch is longer than the others.
+    for length in (16, 17, 19, 23):
+        ids, means, names = [], [], []
+        for batch in accelerator.prepare(start(length, shuffle=False).torch()):
+            ids += accelerator.gather_for_metrics({"id": batch})["id"].tolist()
+            means += accelerator.gather_for_metrics(batch.double().mean().repeat(4)).tolist()
+            names += accelerator.gather_for_metrics([str(row) for row in batch.tolist()])
+            assert accelerator.gather(batch.sum()).numel() == WORLD
+        assert ids == list(range(length)) and names == list(map(str, ids))
+        assert len(means) == length and sum(means) == pytest.approx(sum(ids))
+
+
+def check_skipped_batches_are_not_made():
+    made = Path(f"made-{RANK}")
+
+    def noted(batch):
+        with made.open("a") as log:
+            print(*batch, file=log)
+        return batch
+
+    with start(400, shuffle=False, map_batch=noted) as feed:
+        loader = new_accelerator().prepare(feed.torch())
+        made.write_text("")
+        rest = skip_first_batches(loader, len(loader) - 2)
+        assert len(rest) == 2 and len(rest.dataset) == 400 and rows(rest)[0][0] == 400 - 8 * WORLD + 4 * RANK
+    assert not set(map(int, made.read_text().split())) & set(range(100, 400 - 8 * WORLD))
+
+
+def check_the_usual_loop_resumes_at_any_step():
+    whole, steps = epochs(0, 1, 2, 3), len(epochs(0))
+    accelerator = new_accelerator()
+    loader, done = accelerator.prepare(start().torch()), 0
+    for _ in range(3):
+        for _ in loader:
+            done += 1
+            accelerator.save_state(f"step-{done}")
+    accelerator.wait_for_everyone()
+
+    def resumed(epoch, step, told):
+        accelerator = new_accelerator()
+        loader, seen = accelerator.prepare(start().torch()), []
+        if "state" in told:
+            accelerator.load_state(f"step-{epoch * steps + step}")
+        for number in range(epoch, 4):
+            if "before" in told:
+                loader.set_epoch(number)
+            active = accelerator.skip_first_batches(loader, step) if number == epoch else loader
+            if "after" in told:
+                active.set_epoch(number)
+            for batch in active:
+                seen.append(batch.tolist())
+                saved = loader.state_dict()
+                assert saved["epoch"] * steps + saved["position"] // (4 * WORLD) == epoch * steps + step + len(seen)
+        return seen
+
+    for epoch, step in [(0, 1), (2, 0), (2, 3), (1, steps), (2, steps - 1)]:
+        for told in (["state"], ["before"], ["after"], ["state", "before"], ["state", "after"]):
+            assert resumed(epoch, step, told) == whole[epoch * steps + step :], (epoch, step, told)
+
+
+def check_a_loaded_state_has_the_step_only_where_a_dataloader_would():
+    def prepared(*, registered=False, stateful=False):
+        accelerator = new_accelerator(dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=stateful))
+        loader = accelerator.prepare(start().torch())
+        if registered:
+            accelerator.register_for_checkpointing(loader)
+        return accelerator, loader
+
+    for number, options in enumerate([{}, {"registered": True}, {"stateful": True}]):
+        accelerator, loader = prepared(**options)
+        loader.set_epoch(3)
+        list(islice(loader, 2))
+        accelerator.save_state(f"state-{number}")
+        accelerator.wait_for_everyone()
+        accelerator, loader = prepared(**options)
+        accelerator.load_state(f"state-{number}")
+        assert rows(loader) + rows(loader) == epochs(3, 4)[2 if options else 0 :]
+        accelerator.load_state(f"state-{number}")
+        assert rows(skip_first_batches(loader, 2)) + rows(loader) == epochs(3, 4)[2:]
+
+
+def check_together_what_cannot_be_honoured_is_refused():
+    for option in ("split_batches", "dispatch_batches"):
+        with pytest.raises(shmfeed.UsageError, match=option):
+            new_accelerator(dataloader_config=DataLoaderConfiguration(**{option: True})).prepare(start().torch())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("RANK")
+        no_rank = start(rank=None)
+    accelerator = new_accelerator()
+    with pytest.raises(shmfeed.UsageError, match='rank="auto"'):
+        accelerator.prepare(no_rank.torch())
+    with pytest.raises(shmfeed.UsageError, match="a second time"):
+        list(accelerator.prepare(skip_first_batches(start().torch(), 1)))
+
+
+def check_a_feed_of_arrays_is_refused_with_the_remedy():
+    feed = start({"x": np.zeros((ROWS, 1), "f4")})
+    for use in (
+        lambda: new_accelerator().prepare(feed),
+        lambda: skip_first_batches(feed, 1),
+        lambda: new_trainer(feed).train(),
+        lambda: new_trainer(feed).evaluate(),
+        lambda: transformers.Trainer(Model(), arguments(), train_dataset=feed).train(),
+    ):
+        with pytest.raises(shmfeed.UsageError, match=r"feed\.torch\(\)"):
+            use()
+
+
+# ---- transformers' Trainer
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1))
+
+    def forward(self, x, labels=None):
+        loss = (self.layers(x) - x).square().mean() if self.training else x.mean()
+        return {"loss": loss, "logits": x}
+
+
+def arguments(**options):
+    settings = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strategy": "no", "learning_rate": 0.01}
+    return transformers.TrainingArguments(**{"output_dir": "unused", **settings, **options})
+
+
+def new_trainer(loader, evaluated=None, *, prepares=False, metrics=None, **options):
+    class Trainer(transformers.Trainer):
+        def get_train_dataloader(self):
+            return self.accelerator.prepare(loader) if prepares else loader
+
+        def get_eval_dataloader(self, _=None):
+            return evaluated or loader
+
+        get_test_dataloader = get_eval_dataloader
+
+    return Trainer(Model(), arguments(**options), eval_dataset=[], compute_metrics=metrics)
+
+
+def numbers(length=ROWS, **options):
+    x = np.arange(length, dtype="f4")[:, None]
+    return start({"x": x, "labels": np.arange(length)}, **options)
+
+
+def assert_resumes_from_each_checkpoint(folder, new_feed, **options):
+    def weights(checkpoint=None, **more):
+        trainer = new_trainer(new_feed().torch(), numbers(7).torch(), **options, **more)
+        trainer.train(checkpoint)
+        trainer.accelerator.wait_for_everyone()
+        return torch.cat([weight.ravel() for weight in trainer.model.parameters()]), trainer.state.global_step
+
+    expected, steps = weights(output_dir=folder, save_strategy="steps", save_steps=1)
+    assert steps > 5
+    for step in range(1, steps):
+        got, last = weights(f"{folder}/checkpoint-{step}")
+        assert last == steps and torch.equal(got, expected), step
+
+
+def check_trainer_resumes_to_the_same_weights():
+    assert_resumes_from_each_checkpoint("plain", numbers, num_train_epochs=2, eval_strategy="steps", eval_steps=4)
+
+
+def check_trainer_resumes_with_accumulation_and_a_prepared_loader():
+    options = {"num_train_epochs": 3, "gradient_accumulation_steps": 4}
+    assert_resumes_from_each_checkpoint("accumulated", numbers, prepares=True, **options)
+
+
+def check_alone_trainer_resumes_a_source_of_unknown_length():
+    assert_resumes_from_each_checkpoint("unknown", of_unknown_length, max_steps=12, gradient_accumulation_steps=2)
+
+
+def check_trainer_evaluates_and_predicts_each_row_once_in_order():
+    def count(result):
+        return {"rows": len(result.label_ids)}
+
+    for length in (16, 17, 23):
+        trainer = new_trainer(numbers(length, shuffle=False).torch(), metrics=count)
+        assert trainer.num_examples(trainer.get_train_dataloader()) == length
+        for _ in range(2):
+            metrics = trainer.evaluate()
+            assert metrics["eval_rows"] == length and metrics["eval_loss"] == pytest.approx((length - 1) / 2)
+        predicted = trainer.predict(None)
+        assert predicted.predictions.ravel().tolist() == predicted.label_ids.tolist() == list(range(length))
+
+
+def names(world_size):
+    left_out = "check_together" if world_size == 1 else "check_alone"
+    return [name for name in globals() if name.startswith("check_") and not name.startswith(left_out)]
+
+
+if __name__ == "__main__":
+    results = {}
+    for name in sys.argv[1:] or names(WORLD):
+        try:
+            results[name] = globals()[name]()
+        except BaseException:
+            results[name] = traceback.format_exc()
+    Path(f"{RANK}.json").write_text(json.dumps(results))
