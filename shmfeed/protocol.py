@@ -190,7 +190,7 @@ class Parcel(Message, frozen=True):
     reserved: bool = False
     #: The bytes that this client may hold on lease.
     share: int = 0
-    #: What `on_error="skip"` passed over: a number of samples, and why.
+    #: What `on_error="skip"` passed over: a number of samples, and why. With no samples, it is a warning.
     skipped: list[tuple[int, str]] = []
     #: What ends the stream, after these batches.
     failure: Failure | None = None

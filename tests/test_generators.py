@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 
 import numpy as np
 import pytest
+from PIL import Image
 from support import until
 from user_checks import batches_of, epochs_of, feed_of, joined, log_call, logged_calls
 
@@ -117,3 +118,54 @@ def test_a_generator_that_hangs_on_one_item_is_named():
 
     with pytest.raises(shmfeed.UserCodeError, match=r"(?s)item 3 of generate.*timeout"):
         batches_of(shmfeed.generator(generate), timeout=0.4)
+
+
+class IterableDataset:
+    """It stands in for torch's class and that of datasets, which are known by this name."""
+
+    def __init__(self, item):
+        self.item = item
+
+    def __iter__(self):
+        yield from [self.item] * 3
+
+
+class Listed(IterableDataset):
+    def __iter__(self):
+        return iter([self.item] * 3)
+
+
+def passing_on(dataset):
+    yield from dataset
+
+
+PAIR = np.arange(4), np.arange(4)
+
+
+@pytest.mark.parametrize(
+    ("make", "iterate", "why"),
+    [
+        (lambda: IterableDataset(PAIR), iter, "only one axis"),
+        (lambda: Listed(PAIR), iter, "only one axis"),
+        (lambda: IterableDataset(np.zeros((3, 9, 9))), passing_on, "one image"),
+        (lambda: [{"input_ids": [1, 2, 3], "attention_mask": [1, 1, 1]}] * 3, iter, "input_ids"),
+        (lambda: [Image.new("RGB", (4, 4))] * 3, iter, "PIL image"),
+    ],
+)
+def test_single_samples_are_refused_and_not_cut_up(make, iterate, why, caplog):
+    data = make()
+    with pytest.raises(shmfeed.UserCodeError, match=f"{why}.*shmfeed.samples.*batched=True"):
+        batches_of(shmfeed.generator(lambda: iterate(data)), 2, workers=0)
+    assert len(batches_of(shmfeed.generator(lambda: iterate(data), batched=True), 2, workers=0)) >= 5
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("item", "batch_size", "warnings"),
+    [(PAIR, 2, 1), (np.zeros((9, 9, 3)), 2, 1), (PAIR, None, 0), (np.zeros(1), 2, 0), ((np.eye(4), PAIR[0]), 2, 0)],
+)
+def test_items_that_may_be_single_samples_are_cut_with_one_warning(item, batch_size, warnings, caplog):
+    with feed_of(shmfeed.generator(lambda: iter([item] * 4)), batch_size, workers=2 * warnings) as feed:
+        assert len(list(feed)) == len(list(feed)) > 1
+        assert feed.stats().skipped == 0
+    assert ["batched=True" in record.message for record in caplog.records] == [True] * warnings

@@ -8,7 +8,7 @@ from time import perf_counter
 from typing import Any
 
 from shmfeed.arena.layout import NoRoom, Sink
-from shmfeed.batching import collate
+from shmfeed.batching import collate, single_samples
 from shmfeed.batching.batcher import MAX_GROUP_SECONDS
 from shmfeed.batching.collate import Batch, Unusable
 from shmfeed.batching.endless import never_ends
@@ -115,6 +115,8 @@ class Generators:
             try:
                 item = self._guard.call(call, work.epoch, shard.position + 1, next, shard.iterator, _END)
                 shard.pending = None if item is _END else collate.to_batch(item, self._recipe.pad)
+                if shard.pending and not shard.position:
+                    self._refuse_a_sample(work, shard, item)
             except (Unlocated, Unusable) as error:
                 raise Unlocated(error).at("The generator", self._source.describe(work.shard, shard.position)) from None
             finally:
@@ -122,6 +124,18 @@ class Generators:
                     self._shards.pop(work.home, None)
             self._observe(work, shard)
         return shard.pending
+
+    def _refuse_a_sample(self, work: Generate, shard: Shard, item: Any) -> None:
+        if self._source.batched or not (self._recipe.batch_size or self._recipe.map_sample):
+            return
+        assert shard.pending is not None
+        from_dataset = single_samples.iterates_a_dataset(self._source.function, shard.iterator)
+        if why := single_samples.evidence(item, shard.pending, from_dataset=from_dataset):
+            shard.pending = None
+            raise UserCodeError(
+                f"A generator must yield batches, whose first axis is cut into rows, but "
+                f"{self._source.describe(work.shard, 0)} {why}. {single_samples.REMEDY}"
+            )
 
     def _set_epoch(self, work: Generate, position: int) -> None:
         steps = self._source.steps

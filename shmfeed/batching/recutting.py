@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from shmfeed.arena.layout import Sink
-from shmfeed.batching import collate
+from shmfeed.batching import collate, single_samples
 from shmfeed.batching.batcher import ROWS_PER_POSITION, Batcher
 from shmfeed.batching.collate import Batch, Unusable
 from shmfeed.batching.guard import Guard, Unlocated
@@ -78,6 +78,9 @@ class ItemBatcher(Batcher):
 
 
 class GeneratorBatcher(ItemBatcher):
+    #: The latest epoch in which it has asked whether the items are single samples.
+    _doubted_in = -1
+
     def describe(self, epoch: int, start: int, end: int) -> str:
         what = "row" if self.recipe.batch_size else "batch"
         return f"{what} {start}{f' to {end - 1}' if end > start + 1 else ''} of the generator's output"
@@ -95,9 +98,24 @@ class GeneratorBatcher(ItemBatcher):
         part = self._mapped_rows(span.epoch, span.start + batch, rows, None)
         # The position that the rank would have in a whole round, so that map_batch draws anew for each piece.
         position = span.start + span.piece[0]
-        if not self.finish([part] if part else [], span.epoch, position, position + 1, sink):
-            self.skipped.clear()
+        # It is the task's only batch, and so it fits.
+        super().finish([part] if part else [], span.epoch, position, position + 1, sink)
+        self._doubt(self._item(span.start))
         return None
+
+    def finish(self, parts: list[Batch], epoch: int, start: int, end: int, sink: Sink) -> bool:
+        fits = super().finish(parts, epoch, start, end, sink)
+        if fits and epoch != self._doubted_in and (self.recipe.batch_size or self.recipe.map_sample):
+            self._doubted_in = epoch
+            self._doubt(self._item(start))
+        return fits
+
+    def _doubt(self, item: Batch) -> None:
+        """Have the client warn, if an item that is being cut may be one sample."""
+        is_cut = not self.recipe.source.batched and (item.rows() or 0) > 1
+        if is_cut and (looks := single_samples.resemblance(item)):
+            warning = f"An item of the generator {looks}, and its first axis is cut into rows. {single_samples.REMEDY}"
+            self.skipped.append((0, warning))
 
     def _item(self, position: int) -> Batch:
         (phase,) = phases_over(self._inputs.phases, position, position + 1)

@@ -30,7 +30,7 @@ class BatchHistory:
         self.has_batch = False
         self.structure: nest.Structure = None
         self.last_report = ""
-        self._reports = 0
+        self._reports, self._has_warned = 0, False
 
     def is_like_the_first(self, structure: nest.Structure) -> bool:
         if not self.has_batch:
@@ -42,6 +42,11 @@ class BatchHistory:
         level = logging.WARNING if self._reports <= MAX_LOGGED else logging.INFO
         more = " (further reports are at level INFO)" if self._reports == MAX_LOGGED else ""
         log.log(level, "shmfeed skipped bad data: %s%s", report, more)
+
+    def warn_once(self, warning: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("shmfeed: %s", warning)
 
 
 def _copied(batch: Any) -> Any:
@@ -137,6 +142,8 @@ class Cursor:
             self._open()
         for report in delivery.reports:
             self._history.report(report)
+        for warning in delivery.warnings:
+            self._history.warn_once(warning)
         self._left, self._ends_epoch, self._failure = delivery.size, delivery.ends_epoch, delivery.failure
         self._batches = chain.from_iterable([self._checked(series) for series in delivery.series])
 

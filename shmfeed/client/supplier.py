@@ -23,15 +23,18 @@ class Delivery(NamedTuple):
     size: int
     series: list[Series]
     ends_epoch: bool
-    #: Why `on_error="skip"` passed over samples.
+    #: Why `on_error="skip"` passed over samples, and what else the user is to be told.
     reports: list[str]
+    warnings: list[str]
     #: What ends the stream, after these batches.
     failure: Failure | None
 
     @classmethod
     def of(cls, parcel: Parcel, contents: layout.Contents) -> "Delivery":
         series = [Series(run.structure, layout.batches(run, columns), not columns) for run, columns in contents]
-        return cls(parcel.count, series, parcel.ends_epoch, [why for _, why in parcel.skipped], parcel.failure)
+        reports = [why for samples, why in parcel.skipped if samples]
+        warnings = [text for samples, text in parcel.skipped if not samples]
+        return cls(parcel.count, series, parcel.ends_epoch, reports, warnings, parcel.failure)
 
 
 class Supplier(Protocol):

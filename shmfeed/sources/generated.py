@@ -15,6 +15,8 @@ class Generated:
     function: Callable[..., Iterable[Any]]
     shards: list[Any] | None
     steps: int | None
+    #: Whether the user has stated that its items are batches, however much they look like samples.
+    batched: bool = False
     kind = "generator"
     hooked = ()
     dataset = None
@@ -33,11 +35,16 @@ class Generated:
 
 
 def generator(
-    fn: Callable[..., Iterable[Any]], *, shards: Iterable[Any] | None = None, steps: int | None = None
+    fn: Callable[..., Iterable[Any]],
+    *,
+    shards: Iterable[Any] | None = None,
+    steps: int | None = None,
+    batched: bool = False,
 ) -> Generated:
     """The batches that `fn()` yields, or that each `fn(shard)` yields, in turn.
 
     `fn` is called anew each epoch. With `steps` it is called once, and an epoch is the next `steps` batches.
+    `batched=True` states that its items are batches, where they look like single samples.
     """
     if isinstance(fn, Iterator) or not callable(fn):
         call = f"{fn.__name__}(args)" if inspect.isgenerator(fn) else "gen(args)"
@@ -56,4 +63,4 @@ def generator(
     listed = None if shards is None else list(shards)
     if listed == []:
         raise DataError("shards is empty, so the generator would yield nothing. Give at least one.")
-    return Generated(fn, listed, None if steps is None else int(steps))
+    return Generated(fn, listed, None if steps is None else int(steps), bool(batched))
