@@ -52,8 +52,16 @@ def _keras() -> Group | None:
         share = View(index, len(shards))
     else:
         share = View(spread.data_shard_id, spread.num_data_shards)
-    process = View(spread._process_id, spread.num_processes)
-    return Group("keras.distribution", process, share, spread.auto_shard_dataset)
+    process = View(spread._process_id, sys.modules["keras"].src.backend.distribution_lib.num_processes())
+    # Before Keras 3.11, ModelParallel has no such setting, and always divides.
+    return Group("keras.distribution", process, share, getattr(spread, "_auto_shard_dataset", True))
+
+
+def jax_mesh(spread: Any) -> Any:
+    if hasattr(spread.device_mesh, "backend_mesh"):
+        return spread.device_mesh.backend_mesh
+    # Before Keras 3.10.
+    return sys.modules["keras"].src.backend.distribution_lib._to_jax_mesh(spread.device_mesh)
 
 
 def mesh_shards(spread: Any) -> list[frozenset[int]]:
@@ -61,8 +69,8 @@ def mesh_shards(spread: Any) -> list[frozenset[int]]:
 
     Keras's own `data_shard_id` is right only where the batch is the mesh's first axis.
     """
-    mesh = spread.device_mesh
-    replicas = np.moveaxis(mesh.backend_mesh.devices, list(mesh.axis_names).index(spread.batch_dim_name), 0)
+    mesh = jax_mesh(spread)
+    replicas = np.moveaxis(mesh.devices, list(mesh.axis_names).index(spread.batch_dim_name), 0)
     holders = [frozenset(device.process_index for device in np.ravel(replica)) for replica in replicas]
     shards = list(dict.fromkeys(holders))
     if sum(map(len, shards)) > len(frozenset().union(*shards)):

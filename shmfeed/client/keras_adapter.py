@@ -5,6 +5,7 @@ Importing this module therefore wraps the one function in which Keras chooses an
 Giving `fit` an adapter directly would lose `class_weight`, and have training and validation share it.
 """
 
+import sys
 from collections.abc import Iterator
 from functools import wraps
 from typing import Any
@@ -42,6 +43,13 @@ class FeedDataset(keras.utils.PyDataset):  # type: ignore[misc]
     @keras.utils.PyDataset.workers.setter  # type: ignore[untyped-decorator]
     def workers(self, _: int) -> None:
         raise UsageError("The feed has workers of its own. Set them with shmfeed.start(pipeline, workers=N).")
+
+    @property
+    def next(self) -> None:
+        """Keras 2 asks for this while it looks for an adapter. It would find none, and name no remedy."""
+        if sys._getframe(1).f_globals.get("__name__", "").endswith(".engine.data_adapter"):
+            raise keras_frames.too_old("feed.keras()")
+        raise AttributeError("next")
 
     def __getitem__(self, index: int) -> Any:
         self._core.follow_group()

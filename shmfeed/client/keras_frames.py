@@ -3,11 +3,14 @@
 A dataset's hooks cannot tell an epoch from a peek or a validation, and `initial_epoch` never reaches them.
 """
 
+import re
 import sys
 from traceback import walk_stack
 from typing import Any, NamedTuple
 
-from shmfeed.errors import UsageError
+from shmfeed.errors import UsageError, import_extra
+
+OLDEST = (3, 8)
 
 
 class Call(NamedTuple):
@@ -21,6 +24,20 @@ class Call(NamedTuple):
     epoch: int | None = None
     #: In the current epoch. A callback could not count them, since Keras may call it late, on other threads.
     steps_trained: int | None = None
+
+
+def require_keras(purpose: str) -> None:
+    version = import_extra("keras", "tensorflow", purpose).__version__
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST:
+        raise too_old(purpose, f"this is Keras {version}")
+
+
+def too_old(purpose: str, found: str = "this model is of Keras 2 (tf_keras)") -> UsageError:
+    oldest = ".".join(map(str, OLDEST))
+    return UsageError(
+        f"{purpose} needs Keras {oldest} or later, and {found}. Pass feed.tf_dataset() to the model, with no "
+        f'keras_callback. Or run pip install "keras>={oldest}", and build the model with `import keras`.'
+    )
 
 
 def unsupported(what: str) -> UsageError:
@@ -41,8 +58,10 @@ def calling() -> Call | None:
     kind, names = frame.f_code.co_name, frame.f_locals
     if kind != "fit":
         return Call(kind, names["self"])
-    expected = {"epoch", "initial_epoch", "epoch_iterator", "callbacks", "end_step"}
-    if missing := expected.difference(frame.f_code.co_varnames, frame.f_code.co_cellvars):
+    variables = {*frame.f_code.co_varnames, *frame.f_code.co_cellvars}
+    # The first step of the current execution, which Keras 3.11 renamed.
+    step = "begin_step" if "begin_step" in variables else "step"
+    if missing := {"epoch", "initial_epoch", "epoch_iterator", "callbacks", step} - variables:
         raise unsupported(f"fit has no {', '.join(sorted(missing))}")
     return Call(
         kind,
@@ -51,7 +70,7 @@ def calling() -> Call | None:
         epoch_iterator=names.get("epoch_iterator"),
         callbacks=names["callbacks"],
         epoch=names.get("epoch"),
-        steps_trained=names["end_step"] + 1 if "end_step" in names else None,
+        steps_trained=names[step] + names["self"].steps_per_execution if step in names else None,
     )
 
 
@@ -71,3 +90,16 @@ def epoch_iterator_being_made() -> Any:
         if in_module and hasattr(frame.f_locals.get("self"), "_get_iterator"):
             return frame.f_locals["self"]
     raise unsupported("its EpochIterator is another")
+
+
+def let_keras_2_finish_the_pass() -> None:
+    """Keras 2 ends each pass of unknown length after as many steps as the first had, unless it forgets that number.
+
+    TensorFlow begins the pass on a thread of its own, while the thread of `fit` waits for the first batch.
+    """
+    for top in sys._current_frames().values():
+        for frame, _ in walk_stack(top):
+            in_keras_2 = frame.f_globals.get("__name__", "").endswith("keras.src.engine.training")
+            handler = frame.f_locals.get("data_handler") if in_keras_2 else None
+            if handler and handler._steps_per_epoch is None and handler._adapter.should_recreate_iterator():
+                handler._inferred_steps = None

@@ -25,52 +25,63 @@ def prepare(steps_per_execution: int) -> "Mesh | None":
     spread = keras.distribution.distribution()
     if spread is None or keras.backend.backend() != "jax":
         return None
+    # A proxy, or a reference cycle would keep the stream open until the next garbage collection.
+    iterator: Any = weakref.proxy(keras_frames.epoch_iterator_being_made())
+    if hasattr(iterator, "_get_distributed_iterator"):
+        iterator._get_distributed_iterator = lambda _: _on_devices(iterator.data_adapter.get_jax_iterator(), spread)
     if spread._is_multi_process and sum(map(len, shards := groups.mesh_shards(spread))) > 1:
-        return Mesh(spread, shards, steps_per_execution)
-    replicas = spread.num_model_replicas
-
-    def layout(shape: tuple[int, ...]) -> Any:
-        uneven = shape and shape[0] and shape[0] % replicas
-        return _replicated(spread, shape) if uneven else type(spread).get_data_layout(spread, shape)
-
-    spread.get_data_layout = layout
+        return Mesh(spread, shards, steps_per_execution, iterator)
+    replicas = _count_replicas(spread)
+    spread.get_data_layout = lambda shape: _layout(spread, shape, whole=bool(shape and shape[0] % replicas))
     return None
 
 
-def _replicated(spread: Any, shape: tuple[int, ...]) -> Any:
-    return keras.distribution.TensorLayout([None] * len(shape), spread.device_mesh)
+def _count_replicas(spread: Any) -> int:
+    return int(groups.jax_mesh(spread).shape[spread.batch_dim_name])
+
+
+def _layout(spread: Any, shape: tuple[int, ...], *, whole: bool) -> Any:
+    if whole:
+        return keras.distribution.TensorLayout([None] * len(shape), spread.device_mesh)
+    return type(spread).get_data_layout(spread, shape)
+
+
+def _on_devices(batches: Iterator[Any], spread: Any) -> Iterator[Any]:
+    """For Keras before 3.16, which would lay out every batch as it did the first."""
+    jax, mesh = import_module("jax"), groups.jax_mesh(spread)
+
+    def place(leaf: AnyArray) -> Any:
+        axes = jax.sharding.PartitionSpec(*spread.get_data_layout(leaf.shape).axes)
+        return jax.make_array_from_process_local_data(jax.sharding.NamedSharding(mesh, axes), leaf)
+
+    return (jax.tree.map(place, batch) for batch in batches)
 
 
 class Mesh:
     """Every process makes the same calls in the same order, so each comes to the same decision, or error."""
 
-    def __init__(self, spread: Any, shards: list[frozenset[int]], steps_per_execution: int) -> None:
+    def __init__(self, spread: Any, shards: list[frozenset[int]], steps_per_execution: int, iterator: Any) -> None:
         self._spread, self._together = spread, steps_per_execution
         #: One process for each share of a batch.
         self._speakers = [min(processes) for processes in shards]
-        self._local_replicas = spread.num_model_replicas // len(shards)
+        self._local_replicas = _count_replicas(spread) // len(shards)
         self._allgather = import_module("jax.experimental.multihost_utils").process_allgather
-        # A proxy, or a reference cycle would keep the stream open until the next garbage collection.
-        iterator = keras_frames.epoch_iterator_being_made()
-        laid_out, proxy = type(iterator)._get_iterator, weakref.proxy(iterator)
-        iterator._get_iterator = lambda: self._with_layout_reset(laid_out(proxy))
+        #: Whether the latest batch from `evened` has all processes' rows, which its shape does not show.
+        self._is_whole = False
+        laid_out = iterator.__class__._get_iterator
+        iterator._get_iterator = lambda: self._with_our_layout(laid_out(iterator))
 
-    def _with_layout_reset(self, laid_out: Iterator[Any]) -> Iterator[Any]:
-        """A batch's shape does not show that it is whole, so `evened` sets the layout, until Keras has used it."""
+    def _with_our_layout(self, laid_out: Iterator[Any]) -> Iterator[Any]:
+        """Only while Keras takes one of our batches, since other data goes through the same distribution."""
         while True:
+            self._spread.get_data_layout = lambda shape: _layout(self._spread, shape, whole=self._is_whole)
             try:
                 data = next(laid_out, None)
             finally:
-                self._set_layout(whole=False)
+                del self._spread.get_data_layout
             if data is None:
                 return
             yield data
-
-    def _set_layout(self, *, whole: bool) -> None:
-        if whole:
-            self._spread.get_data_layout = lambda shape: _replicated(self._spread, shape)
-        else:
-            vars(self._spread).pop("get_data_layout", None)
 
     def evened(self, batches: Iterator[Any], may_differ: Callable[[int, int], bool]) -> Iterator[Any]:
         """The batches, with all processes' rows in those that do not divide. Steps that run together go alike."""
@@ -83,7 +94,7 @@ class Mesh:
             whole = any(len(set(each)) > 1 or each[0][0] % self._local_replicas for each in shapes)
             if whole:
                 execution = list(nest.unflatten(structure, map(self._joined, leaves, shapes)))
-            self._set_layout(whole=whole)
+            self._is_whole = whole
             first += len(execution)
             yield from execution
 

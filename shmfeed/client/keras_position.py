@@ -31,6 +31,11 @@ class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
         self._backup: Any = None
         self._anchored = False
 
+    def set_model(self, model: Any) -> None:
+        if not isinstance(model, keras.Model):
+            raise keras_frames.too_old("feed.keras_callback()")
+        super().set_model(model)
+
     def on_train_begin(self, logs: object = None) -> None:
         if call := keras_frames.calling():
             # Last of all, once other callbacks have restored the weights.
@@ -40,6 +45,8 @@ class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
         others = [other for other in call.callbacks.callbacks if other is not self]
         # From now on first of all, so that each step is noted before another callback saves it.
         call.callbacks.callbacks = [self, *others]
+        # Keras would report the end of a step late, from other threads, where `callbacks` is not a flat list.
+        call.callbacks._async_train = False
         self._backup = next((other for other in others if isinstance(other, keras.callbacks.BackupAndRestore)), None)
         self._saved, self._training = self._file.read(), None
         self._is_shared = self._core.share.view.world_size > 1 or groups.current() is not None
@@ -148,6 +155,8 @@ class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
         self._epoch, self._anchored = epoch, False
 
     def on_train_batch_begin(self, batch: int, logs: object = None) -> None:
+        # At its end, Keras names an execution by its first step up to 3.10, and by its last from 3.11.
+        self._steps_after_execution = batch + self._model.steps_per_execution
         if self._anchored:
             return
         share, training = self._core.share, self._core.bookmark.unfinished_fit
@@ -169,7 +178,8 @@ class SavePosition(keras.callbacks.Callback):  # type: ignore[misc]
 
     def on_train_batch_end(self, batch: int, logs: object = None) -> None:
         assert self._training is not None
-        self._saved.note_steps(min(batch + 1, len(self._training.epoch)), keras_weights.iterations(self._model))
+        steps = min(self._steps_after_execution, len(self._training.epoch))
+        self._saved.note_steps(steps, keras_weights.iterations(self._model))
         if not self._backup:
             self._file.write(self._saved, durable=False, shared=self._is_shared)
 

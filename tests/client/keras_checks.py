@@ -12,6 +12,7 @@ from keras import ops
 
 import shmfeed
 
+VERSION = tuple(map(int, keras.__version__.split(".")[:2]))
 ROWS, BATCH, STEPS = 30, 8, 4
 X = np.arange(ROWS, dtype="float32")[:, None]
 Y = (np.arange(ROWS) % 2).astype("float32")
@@ -21,8 +22,8 @@ class Recorder(keras.layers.Layer):
     """Notes, inside the compiled step, how often each row is in each training batch."""
 
     def build(self, shape):
-        self.log = self.add_weight((64, ROWS), "zeros", trainable=False)
-        self.steps = self.add_weight((), "zeros", trainable=False)
+        self.log = self.add_weight((64, ROWS), "zeros", trainable=False, autocast=False)
+        self.steps = self.add_weight((), "zeros", trainable=False, autocast=False)
 
     def call(self, x, training=False):
         if training:
@@ -36,6 +37,8 @@ class Recorder(keras.layers.Layer):
 
 
 def recording(**options):
+    if options.get("steps_per_execution", 1) > 1 and keras.backend.backend() == "torch" and VERSION < (3, 16):
+        pytest.skip("this Keras refuses steps_per_execution on torch")
     model = keras.Sequential([keras.Input((1,)), Recorder(name="recorder"), keras.layers.Dense(1)])
     model.compile(keras.optimizers.SGD(1e-4), "mse", **options)
     return model
@@ -116,6 +119,14 @@ def test_steps_per_execution(together):
         model.fit(feed.keras(), epochs=2, steps_per_epoch=5, verbose=0)
         rounded = -(-5 // together) * together
         assert seen(model) == steps_of(feed, *range(12))[: 2 * STEPS + 2 * rounded]
+
+
+def test_a_fit_that_is_stopped_has_trained_its_whole_last_execution():
+    model = recording(steps_per_execution=3)
+    with start() as feed:
+        model.fit(feed.keras(), steps_per_epoch=9, callbacks=[StopAt(2)], verbose=0)
+        model.fit(feed.keras(), steps_per_epoch=3, verbose=0)
+        assert seen(model) == steps_of(feed, 0, 1, 2)[:9]
 
 
 @pytest.mark.parametrize("steps", [None, 5])
@@ -214,6 +225,20 @@ def test_targets_workers_and_pickling_are_refused():
             pickle.dumps(feed.keras())
 
 
+def test_a_plain_feed_is_refused_with_the_remedy():
+    with start() as feed, pytest.raises(ValueError, match=r"pass on its keras\(\)"):
+        recording().fit(feed, verbose=0)
+
+
+@pytest.mark.parametrize("version", ["2.15.0", "3.7.0"])
+def test_an_older_keras_is_sent_to_tf_dataset(monkeypatch, tmp_path, version):
+    monkeypatch.setattr(keras, "__version__", version)
+    with start() as feed:
+        for adapter in (feed.keras, lambda: feed.keras_callback(tmp_path / "position.json")):
+            with pytest.raises(shmfeed.UsageError, match=rf"3.8 or later, and this is Keras {version}.*tf_dataset"):
+                adapter()
+
+
 def test_another_dataset_is_still_shuffled_by_keras():
     class Own(keras.utils.PyDataset):
         num_batches = ROWS
@@ -227,6 +252,7 @@ def test_another_dataset_is_still_shuffled_by_keras():
     assert sorted(seen(model)) == [[row] for row in range(ROWS)] != seen(model)
 
 
+@pytest.mark.skipif(not hasattr(keras.config, "set_max_steps_per_epoch"), reason="this Keras has no such cap")
 @pytest.mark.filterwarnings("ignore:Limiting steps_per_epoch")
 def test_the_global_cap_on_steps_is_one_more_steps_per_epoch():
     model = recording()

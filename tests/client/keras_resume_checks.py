@@ -83,7 +83,7 @@ def test_a_backup_resumes_whatever_steps_the_model_and_however_often(tmp_path, k
         expected = fit(model, tmp_path, backup(tmp_path, 1 if stop == 2 else 5), stop=stop)
     assert seen(model) == expected
     if kind == "skipping":
-        assert 0 < int(model.optimizer.iterations) < len(expected)
+        assert 0 < int(model.optimizer.inner_optimizer.iterations) < len(expected)
 
 
 @pytest.mark.parametrize("with_optimizer", [False, True])
@@ -192,6 +192,20 @@ def test_joined_epochs_of_a_generator_resume(tmp_path, together):
         feed = start(source, None, shuffle=False)
         expected = fit(model, tmp_path, backup(tmp_path, 2), stop=stop, feed=feed, steps_per_epoch=4)
     assert seen(model) == expected[:12]
+
+
+@pytest.mark.parametrize("listed", [True, False], ids=["in a list", "in a dict"])
+def test_the_position_is_after_the_whole_of_an_execution(tmp_path, listed):
+    path = tmp_path / "position.json"
+    with start(batch_size=3) as feed, pytest.raises(InterruptedError):
+        ours, stop = feed.keras_callback(path), keras.callbacks.Callback()
+        stop.on_train_batch_begin = lambda step, logs: step == 6 and checks.interrupt()
+        model = checks.recording(steps_per_execution=3)
+        model.fit(feed.keras(), callbacks=[ours, stop] if listed else {"ours": ours, "stop": stop}, verbose=0)
+    model = checks.recording(steps_per_execution=3)
+    with start(batch_size=3) as feed:
+        model.fit(feed.keras(), callbacks=[feed.keras_callback(path)], verbose=0)
+        assert seen(model) == steps_of(feed, 0)[6:]
 
 
 @pytest.mark.parametrize(("source", "steps"), [("generator", None), ("generator", 5), ("rows", 3), ("rows", 5)])
