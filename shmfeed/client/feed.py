@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from shmfeed import runtime
-from shmfeed.client import ranks
+from shmfeed.client import keras_frames, ranks
 from shmfeed.client.connection import Connection
 from shmfeed.client.core import FeedCore
 from shmfeed.client.lightning_passes import LightningPasses
@@ -82,14 +82,14 @@ class Feed(Loader):
 
     def keras(self) -> Any:
         """A `keras.utils.PyDataset` for `fit`, `evaluate` and `predict`, on any backend."""
-        import_extra("keras", "tensorflow", "feed.keras()")
+        keras_frames.require_keras("feed.keras()")
         from shmfeed.client.keras_adapter import FeedDataset
 
         return FeedDataset(self._core)
 
     def keras_callback(self, checkpoint: "str | os.PathLike[str]") -> Any:
         """A callback that saves, to that file, the position of the last batch trained on, and restores it."""
-        import_extra("keras", "tensorflow", "feed.keras_callback()")
+        keras_frames.require_keras("feed.keras_callback()")
         from shmfeed.client.keras_position import SavePosition
 
         return SavePosition(self._core, checkpoint)

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from shmfeed import casting, nest
-from shmfeed.client import groups, shapes
+from shmfeed.client import groups, keras_frames, shapes
 from shmfeed.client.core import FeedCore
 from shmfeed.errors import ShmfeedError, UsageError
 
@@ -53,6 +53,8 @@ def dataset(core: FeedCore, element_spec: Any) -> Any:
                 raise UsageError("This dataset was made before the process joined its group. Call tf_dataset() after.")
             if counted and core.bookmark.is_resuming:
                 raise UsageError("This dataset expects whole epochs. Call load_state_dict before tf_dataset().")
+            if not counted:
+                keras_frames.let_keras_2_finish_the_pass()
             for batch in core.next_pass(python_loop=False):
                 if fields and not core.info.fixed_shapes:
                     shapes.check(batch, fields, "Pass tf_dataset(element_spec=...) with None for the axes that vary.")
