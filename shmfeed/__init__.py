@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from shmfeed.batching.seeding import rng as rng
     from shmfeed.client.feed import Feed as Feed
     from shmfeed.client.feed import connect as connect
+    from shmfeed.dataloaders import from_dataloader as from_dataloader
     from shmfeed.errors import BudgetError as BudgetError
     from shmfeed.errors import DataError as DataError
     from shmfeed.errors import ServerError as ServerError
@@ -38,6 +39,7 @@ _HOMES = {
     "generator": "sources.generated",
     "rows": "sources.rows",
     "Pipeline": "pipeline",
+    "from_dataloader": "dataloaders",
     "rng": "batching.seeding",
     "epoch": "batching.seeding",
     "start": "private",

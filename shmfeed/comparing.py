@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from shmfeed import nest
 from shmfeed.client.supplier import Supplier
 from shmfeed.errors import UsageError
 from shmfeed.local import LocalSupplier
 from shmfeed.plan.recipe import Recipe
 from shmfeed.protocol import View
+from shmfeed.values.sealed import sealed
 
 # Before two first batches are said to differ, each is made this often, in case its code has randomness of its own.
 COMPARISONS = 8
@@ -46,10 +46,10 @@ def require_same_first_batch(recipe: Recipe, server: Supplier) -> None:
 
 
 def _agree(one: Any, other: Any) -> bool:
-    (structure, leaves), (other_structure, other_leaves) = nest.flatten(one), nest.flatten(other)
-    if other is None or structure != other_structure:
+    ours, theirs = sealed(one), sealed(other)
+    if other is None or (ours.structure, len(ours.leaves)) != (theirs.structure, len(theirs.leaves)):
         return False
-    for leaf, other_leaf in zip(leaves, other_leaves, strict=True):
+    for leaf, other_leaf in zip(ours.arrays, theirs.arrays, strict=True):
         if (leaf.shape, leaf.dtype) != (other_leaf.shape, other_leaf.dtype):
             return False
         if leaf.dtype.kind == "f" or leaf.dtype == np.uint8:

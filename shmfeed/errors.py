@@ -43,6 +43,10 @@ class ServerError(ShmfeedError):
     """The server is absent, dead or of another version."""
 
 
+class Unusable(Exception):
+    """A value cannot be part of a batch. Whoever catches it adds where the value came from, and no user sees it."""
+
+
 class NeedsThreads(BaseException):
     """User code needs threads that a fork does not carry. It passes through their `except`, and no user sees it."""
 

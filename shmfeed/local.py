@@ -83,6 +83,7 @@ class LocalSupplier:
             window = budget.window if plan.route.keeps_inputs else max(budget.window, WINDOW)
             budget = replace(budget, window=window, largest_batch=max(budget.largest_batch, LARGEST_BATCH))
         self.info, self._arena = plan.info, memoryview(mmap.mmap(-1, budget.arena, mmap.MAP_PRIVATE | MAP_NORESERVE))
+        self.route = plan.route
         self._scheduler = Scheduler(budget, timeout=timeout, now=time.monotonic(), on_demand=True)
         self._client = self._scheduler.join(os.getpid())
         self._abandoned: list[int] = []

@@ -10,9 +10,10 @@ from shmfeed.errors import DataError, SelectionError, UsageError
 from shmfeed.formats.array import Indices
 from shmfeed.local import LocalSupplier
 from shmfeed.plan.recipe import Recipe, whole_number
-from shmfeed.plan.shares import RankShare
 from shmfeed.protocol import MAX_RANKS, MAX_STEPS, View
 from shmfeed.sources.generated import Generated
+from shmfeed.values.parts import own_style
+from shmfeed.values.sealed import opened
 
 
 class BatchPlace(NamedTuple):
@@ -55,7 +56,7 @@ def _batch(recipe: Recipe, place: BatchPlace) -> Any:
             raise place.past_the_end(steps)
         delivery = supplier.take(supplier.open(place.view, place.epoch, place.step, repeat=False))
     if delivery.size and (made := next(delivery.series[0].batches)) is not None:
-        return made
+        return opened(made, own_style(keeps_types=info.keeps_types))
     if delivery.failure:
         raise delivery.failure.error()
     if delivery.size:
@@ -71,9 +72,9 @@ def indices(recipe: Recipe, place: BatchPlace) -> Indices:
                 "The rows of a generator, and of batches or files that are cut to a new batch_size, have no index. "
                 "Return an id as a field of each batch."
             )
-        share = RankShare(len(maker.order), place.view, recipe.batch_size, drop_last=recipe.drop_last)
+        share = supplier.route.share(len(maker.order), place.view)
         if place.step >= share.steps:
             raise place.past_the_end(share.steps)
         span = share.span(place.epoch, place.step, 1)
         with supplier.running(place.epoch if recipe.order else 0):
-            return maker.order.source_rows(place.epoch, span.start, span.end)
+            return maker.order.source_rows(place.epoch, *maker.order.positions(span, 0))

@@ -9,6 +9,28 @@ from shmfeed.errors import UsageError
 Structure: TypeAlias = "list[Structure] | dict[Any, Structure] | None"
 
 MAX_DEPTH = 32
+#: The structure of a batch of any other form. Its first leaf describes it, and any number of arrays follow.
+PACKED: Structure = {"<packed>": None}
+
+
+class Named(list[Structure]):
+    """The structure of a namedtuple. To all but whoever builds the value, it is that of a tuple."""
+
+    def __init__(self, children: Iterable[Structure], owner: Any) -> None:
+        super().__init__(children)
+        self.owner = owner
+
+
+class Attributes(dict[Any, Structure]):
+    """The same for a dataclass, which is otherwise a dict."""
+
+    def __init__(self, children: dict[Any, Structure], owner: Any) -> None:
+        super().__init__(children)
+        self.owner = owner
+
+
+class Nothing(dict[Any, Structure]):
+    """A None in a whole batch, which has no leaf."""
 
 
 def flatten(nest: Any, branches: tuple[type, ...] = (tuple, list)) -> tuple[Structure, list[Any]]:
@@ -66,6 +88,17 @@ def has_dicts(structure: Structure) -> bool:
     return isinstance(structure, dict) or any(map(has_dicts, structure or ()))
 
 
+def is_plain(structure: Structure) -> bool:
+    """Whether it is only tuples and dicts of leaves."""
+    if type(structure) is dict:
+        return structure != PACKED and all(map(is_plain, structure.values()))
+    return structure is None or (type(structure) is list and all(map(is_plain, structure)))
+
+
 def sketch(structure: Structure) -> str:
     """A structure as text for a message, such as `(array, {'label': array})`."""
-    return repr(unflatten(structure, iter(lambda: ..., None))).replace("Ellipsis", "array")
+    if structure is None or isinstance(structure, Nothing):
+        return "array" if structure is None else "None"
+    if isinstance(structure, dict):
+        return f"{{{', '.join(f'{key!r}: {sketch(child)}' for key, child in structure.items())}}}"
+    return f"({', '.join(map(sketch, structure))}{',' if len(structure) == 1 else ''})"

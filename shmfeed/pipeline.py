@@ -16,11 +16,13 @@ class Pipeline(Recipe):
         batch_size: Rows in a batch. None passes a source's whole batches through.
         shuffle: Whether each epoch has a new random order. Give this or `order`.
         order: `order(epoch, rng)` returns the epoch's row indices, as many in every epoch.
+            With no `batch_size`, on a source of rows, it returns a list of them for each batch.
         seed: Sets the order, and the randomness of user code.
         drop_last: Whether to leave out a short last batch.
         map_sample: Runs on each sample, in the workers. A tuple is unpacked into arguments.
         map_batch: The same, on each batch.
-        pad: The value that pads ragged samples to the longest in their batch.
+        collate: Gets the list of a batch's samples and returns the batch, in place of stacking them.
+        pad: The value that pads ragged samples to the longest in their batch, or a tuple or dict of one for each field.
         shuffle_window: Mix this many blocks (chunks, files or batches) in place, instead of 128.
         on_error: "skip" reports, counts and leaves out a bad sample.
     """

@@ -175,6 +175,10 @@ def start(
             f"start takes a Pipeline, but got a {type(pipeline).__name__}. "
             "Wrap a source: shmfeed.Pipeline(source, batch_size, shuffle=True)."
         )
+    if loader := pipeline.loader:
+        workers = loader.workers if workers is None else workers
+        if loader.share and rank is None and world_size is None:
+            rank, world_size = loader.share.rank, loader.share.world_size
     view = ranks.resolve(rank, world_size)
     supplier: Supplier
     if workers is None or whole_number("workers", workers, 0):

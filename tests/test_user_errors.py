@@ -175,7 +175,7 @@ def test_a_batch_larger_than_the_arena_names_the_memory_to_give(large):
         ("generator", {"x": np.zeros((2, 2)), "y": np.zeros(2)}, "structure.* changed"),
         ("samples", (np.zeros((2, 2)), np.zeros(2), 1), "structure.* changed"),
         ("samples", (np.zeros((5, 2)), np.zeros(2)), r"ragged.*\(2, 2\).*\(5, 2\).*pad="),
-        ("batches", (np.zeros((2, 2)), None), r"\[1\] is None"),
+        ("batches", (np.zeros((2, 2)), None), r"to \(array, None\)"),
         ("samples", (np.zeros((2, 2)), {1, 2}), r"\[1\] is a set"),
         ("generator", None, "is None"),
     ],

@@ -7,7 +7,8 @@ its fields is one strided array, and a reader takes thousands of small batches a
 import ast
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from ctypes import addressof, c_char
 from functools import cached_property, lru_cache
 from importlib import import_module
@@ -21,13 +22,17 @@ from numpy.typing import NDArray
 from shmfeed import nest
 from shmfeed.arena.space import ALIGNMENT, aligned
 from shmfeed.errors import ServerError
+from shmfeed.values import extensions
+from shmfeed.values.sealed import Sealed
 
 AnyArray: TypeAlias = NDArray[Any]
 Spec: TypeAlias = tuple[tuple[int, ...], np.dtype[Any]]
-# Text and bytes held as Python objects are stored as one msgpack list.
+# Text, bytes, paths and None, held as Python objects, are stored as one msgpack list.
 OBJECTS = "|O"
 # Small batches share a copy up to this size. Copies have no bound, so they are kept in smaller pieces than leases.
 COPIED_SLAB = 32 << 10
+# A small field is minor where another is this many times larger.
+MINOR_FIELD = 16
 
 
 class Field(msgspec.Struct, array_like=True, gc=False):
@@ -49,9 +54,25 @@ class Run(msgspec.Struct, array_like=True, dict=True):
     #: Empty for batches that failed whole and were skipped.
     fields: list[Field]
 
+    def is_minor(self, field: Field) -> bool:
+        """Whether it is so small that keeping it should not keep the rest, as with labels beside their images."""
+        size = self._sizes[self._kind(field)]
+        return size <= COPIED_SLAB and size * MINOR_FIELD <= self._largest
+
+    def _kind(self, field: Field) -> Hashable:
+        """The like arrays of a packed batch, such as those of one list, count as one field."""
+        return (field.dtype, len(field.shape)) if self.structure == nest.PACKED else id(field)
+
     @cached_property
-    def largest_field(self) -> int:
-        return max(field.nbytes for field in self.fields)
+    def _sizes(self) -> dict[Hashable, int]:
+        sizes: dict[Hashable, int] = defaultdict(int)
+        for field in self.fields:
+            sizes[self._kind(field)] += field.nbytes
+        return sizes
+
+    @cached_property
+    def _largest(self) -> int:
+        return max(self._sizes.values())
 
 
 #: Each run of a region, with its batches' arrays for each field.
@@ -59,7 +80,7 @@ Contents: TypeAlias = list[tuple[Run, list[Iterable[AnyArray]]]]
 #: Gives a field of a run as slabs: arrays whose first axis goes through consecutive batches.
 Slabs: TypeAlias = Callable[[Run, Field], list[AnyArray]]
 
-_decode = msgspec.msgpack.Decoder(list[Run]).decode
+_decode = msgspec.msgpack.Decoder(list[Run], ext_hook=extensions.revive).decode
 
 
 @lru_cache(256)
@@ -244,12 +265,12 @@ class Sink:
         self._signature, self._unlisted, self._offered = None, None, []
 
     def layout(self) -> bytes:
-        return msgspec.msgpack.encode(self._runs)
+        return extensions.encode([Run(run.count, extensions.marked(run.structure), run.fields) for run in self._runs])
 
 
 def _encode_objects(leaves: Sequence[AnyArray]) -> dict[int, bytes]:
     objects = ((index, leaf) for index, leaf in enumerate(leaves) if leaf.dtype == object)
-    return {index: msgspec.msgpack.encode(leaf.ravel().tolist()) for index, leaf in objects}
+    return {index: extensions.encode(leaf.ravel().tolist()) for index, leaf in objects}
 
 
 def read(layout: bytes | msgspec.Raw, region: memoryview, slabs_of: Slabs | None = None) -> Contents:
@@ -257,7 +278,10 @@ def read(layout: bytes | msgspec.Raw, region: memoryview, slabs_of: Slabs | None
     try:
         runs = _decode(layout)
         for run in runs:
-            if not 0 < run.count <= 1 << 20 or (run.fields and len(nest.paths(run.structure)) != len(run.fields)):
+            has_any_number = not run.fields or run.structure == nest.PACKED
+            if not 0 < run.count <= 1 << 20 or not (
+                has_any_number or len(nest.paths(run.structure)) == len(run.fields)
+            ):
                 raise ValueError("a run does not match its structure")
         return [(run, [_column(region, run, field, slabs_of) for field in run.fields]) for run in runs]
     except (msgspec.DecodeError, ValueError, TypeError, SyntaxError, OverflowError, RecursionError) as error:
@@ -268,7 +292,7 @@ def _column(region: memoryview, run: Run, field: Field, slabs_of: Slabs | None) 
     if min(field.offset, field.step) < 0 or field.offset + field.step * (run.count - 1) > len(region):
         raise ValueError("a field lies outside its region")
     if field.dtype == OBJECTS:
-        values = msgspec.msgpack.decode(region[field.offset : field.offset + field.step])
+        values = extensions.decode(region[field.offset : field.offset + field.step])
         return [np.fromiter(values, object).reshape(field.shape)]
     parts = slabs_of(run, field) if slabs_of else [_view(region, field, run.count)]
     if not field.shape:
@@ -277,8 +301,12 @@ def _column(region: memoryview, run: Run, field: Field, slabs_of: Slabs | None) 
 
 
 def batches(run: Run, columns: list[Any]) -> Iterator[Any]:
-    """A run's batches, as nests. None stands for one that was skipped."""
-    return _zip(run.structure, iter(columns), run.count) if columns else repeat(None, run.count)
+    """A run's batches, each a plain nest or Sealed. None stands for one that was skipped."""
+    if not columns:
+        return repeat(None, run.count)
+    if nest.is_plain(run.structure):
+        return _zip(run.structure, iter(columns), run.count)
+    return map(Sealed, repeat(run.structure), map(list, zip(*columns, strict=False)))
 
 
 def _zip(structure: nest.Structure, columns: Iterator[Any], count: int) -> Iterator[Any]:

@@ -1,27 +1,41 @@
 """The batch function: load, map and collate, into a sink. Subclasses say only how a kind of source is loaded."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 
+from shmfeed import nest
 from shmfeed.arena.layout import Sink
-from shmfeed.batching import collate, purity
+from shmfeed.batching import collate, copying, modules, purity
 from shmfeed.batching.collate import Batch, Stack, Unusable
 from shmfeed.batching.guard import Guard, Unlocated
 from shmfeed.errors import ShmfeedError, UserCodeError
+from shmfeed.plan import padding
 from shmfeed.plan.keys import Stage
 from shmfeed.plan.recipe import Recipe
 from shmfeed.plan.tasks import Span
 from shmfeed.sources.rows import Rows
 from shmfeed.sources.user import Items
 from shmfeed.storage.files import SourceChangedError
+from shmfeed.values.packing import pack
 
 # A group of batches is cut short after this long, so that one which turns slow does not stall a client.
 MAX_GROUP_SECONDS = 0.05
 # A position of a whole batch stands for this many of its rows, so that each row has a seed of its own.
 ROWS_PER_POSITION = 1 << 28
+
+
+class Samples(NamedTuple):
+    """Those of one batch, for the user's `collate`."""
+
+    values: Any
+    rows: int
+
+
+#: A batch, or a part of one, up to but not including collate and map_batch.
+Gathered: TypeAlias = Batch | Samples
 
 
 def _arguments(value: Any) -> tuple[Any, ...]:
@@ -45,9 +59,11 @@ class Batcher:
         #: By the `id` of the user's object.
         self.watches: dict[int, purity.Watch] = {}
         self._reorders = bool(recipe.source.hooked)
+        self._map_sample, self._map_batch = modules.adapted(recipe.map_sample), modules.adapted(recipe.map_batch)
+        self._pad_is_unchecked = padding.is_nest(recipe.pad)
 
-    def gather(self, epoch: int, start: int, end: int, sink: Sink | None = None) -> Batch | None:
-        """Those positions, up to but not including map_batch. None if all were skipped.
+    def gather(self, epoch: int, start: int, end: int, sink: Sink | None = None) -> Gathered | None:
+        """Those positions, or None if all were skipped.
 
         With a `sink`, it may be built in the place that the sink offers.
         """
@@ -60,40 +76,70 @@ class Batcher:
         """What `gather` gave, as a map may write to it."""
         return batch
 
+    def positions(self, span: Span, index: int) -> tuple[int, int]:
+        """What `gather` is asked for, for that batch of the span."""
+        return span.bounds(index)
+
     def make(self, span: Span, sink: Sink) -> None:
         """The span's first batch, and as many more as have room and time."""
         deadline, direct = perf_counter() + MAX_GROUP_SECONDS, sink if self.recipe.map_batch is None else None
         for index in range(span.count):
-            start = span.start + index * span.stride
-            part = self.gather(span.epoch, start, start + span.size, direct)
-            if not self.finish([part] if part else [], span.epoch, start, start + span.size, sink):
+            start, end = self.positions(span, index)
+            part = self.gather(span.epoch, start, end, direct)
+            if not self.finish([part] if part else [], span.epoch, start, end, sink):
                 self.skipped.clear()
                 return
             # Reports are counted when their group is taken, so none may belong to a later batch.
             if self.skipped or perf_counter() > deadline:
                 return
 
-    def finish(self, parts: list[Batch], epoch: int, start: int, end: int, sink: Sink) -> bool:
+    def finish(self, parts: Sequence[Gathered], epoch: int, start: int, end: int, sink: Sink) -> bool:
         """Join what was gathered, map it, and put it in the sink. False if it does not fit."""
         return put(self.mapped(parts, epoch, start, end), sink)
 
-    def mapped(self, parts: list[Batch], epoch: int, start: int, end: int) -> Batch | None:
+    def mapped(self, parts: Sequence[Gathered], epoch: int, start: int, end: int) -> Batch | None:
         if not parts:
             return None
-        pad, function = self.recipe.pad, self.recipe.map_batch
+        if isinstance(parts[0], Samples):
+            return self._collated(parts[0], epoch, start, end)
+        pad = self.recipe.pad
         try:
-            batch = collate.join(parts, pad)
+            batch = result = collate.join(cast(Sequence[Batch], parts), pad)
         except Unusable as error:
             raise Unlocated(error).at("Batching", self.describe(epoch, start, end)) from None
-        if function is None:
-            return batch
+        if self._map_batch is not None:
+            try:
+                result = collate.to_batch(self._call_map_batch(self.writable(batch).value(), epoch, start), pad)
+            except (Unlocated, Unusable) as error:
+                self.fail(Unlocated(error).at("map_batch", self.describe(epoch, start, end)), batch.rows() or 1)
+                return None
+        if self._pad_is_unchecked:
+            padding.require_known_fields(pad, batch.structure, result.structure)
+            self._pad_is_unchecked = False
+        return result
+
+    def _call_map_batch(self, batch: Any, epoch: int, start: int) -> Any:
+        assert self._map_batch is not None
+        return self.guard.call((Stage.MAP_BATCH, epoch, start), epoch, start, self._map_batch, *_arguments(batch))
+
+    def _collated(self, samples: Samples, epoch: int, start: int, end: int) -> Batch | None:
+        what, function = "collate", self.recipe.collate
+        assert function is not None
         try:
-            arguments = _arguments(self.writable(batch).value())
-            result = self.guard.call((Stage.MAP_BATCH, epoch, start), epoch, start, function, *arguments)
-            return collate.to_batch(result, pad)
+            batch = self.guard.call((Stage.COLLATE, epoch, start), epoch, start, function, samples.values)
+            if self._map_batch is not None:
+                what, batch = "map_batch", self._call_map_batch(batch, epoch, start)
+            if batch is None and not self.recipe.loader:
+                raise Unusable("it returned None. Is a return statement missing?")
+            return Batch(nest.PACKED, pack(batch).leaves)
         except (Unlocated, Unusable) as error:
-            self.fail(Unlocated(error).at("map_batch", self.describe(epoch, start, end)), batch.rows() or 1)
+            self.fail(Unlocated(error).at(what, self.describe(epoch, start, end)), samples.rows)
             return None
+
+    def own(self, sample: Any) -> Any:
+        """For `collate`, which may write to it. The user's code may still hold it, or use its buffer again."""
+        loader = self.recipe.loader
+        return sample if loader and loader.only_reads_samples else copying.private(sample)
 
     def fail(self, error: ShmfeedError, samples: int = 1) -> None:
         if self.recipe.on_error == "raise" or isinstance(error, SourceChangedError):
@@ -107,9 +153,9 @@ class Batcher:
         sample: Callable[[int], tuple[int, Any]],
         where: Callable[[int], str],
         sink: Sink | None,
-    ) -> Batch | None:
-        """Map and stack `count` samples. `sample(i)` gives the position and value of each."""
-        function, pad = self.recipe.map_sample, self.recipe.pad
+    ) -> Gathered | None:
+        """Map `count` samples, and stack or list them. `sample(i)` gives the position and value of each."""
+        function, pad, listed = self._map_sample, self.recipe.pad, []
         # The shape of a padded batch is known only at its end.
         stack = Stack(count, pad, None if self.padded else sink)
         for place in range(count):
@@ -119,6 +165,9 @@ class Batcher:
                 if function is not None:
                     what, call = "map_sample", (Stage.MAP_SAMPLE, epoch, position)
                     value = self.guard.call(call, epoch, position, function, *_arguments(value))
+                if self.recipe.collate is not None:
+                    listed.append(self.own(value))
+                    continue
                 converted = collate.to_arrays(value, pad)
             except (Unlocated, Unusable) as error:
                 self.fail(Unlocated(error).at(what, where(place)))
@@ -127,6 +176,8 @@ class Batcher:
                 stack.add(*converted)
             except Unusable as error:
                 raise Unlocated(error).at(what, where(place)) from None
+        if listed:
+            return Samples(listed, len(listed))
         try:
             batch = stack.batch() if stack.count else None
         except Unusable as error:
@@ -136,13 +187,16 @@ class Batcher:
 
     def map_rows(
         self, batch: Batch, epoch: int, first: int, where: Callable[[int], str], sink: Sink | None
-    ) -> Batch | None:
-        """map_sample on each row of a whole batch."""
-        if self.recipe.map_sample is None or batch.rows() == 0:
+    ) -> Gathered | None:
+        """A whole batch, taken row by row where there is a map_sample or a collate."""
+        if self.recipe.collate is not None and batch.rows() == 0:
+            return Samples([], 0)
+        if (self.recipe.map_sample is None and self.recipe.collate is None) or batch.rows() == 0:
             return batch
         count, batch = batch.rows(), self.writable(batch)
         if count is None:
-            raise UserCodeError(f"map_sample needs rows, but {where(0)} has a scalar field. Use map_batch.")
+            needy = "collate" if self.recipe.map_sample is None else "map_sample"
+            raise UserCodeError(f"{needy} needs rows, but {where(0)} has a scalar field. Use map_batch.")
         return self.stack(count, epoch, lambda row: (first + row, batch.take(row).value()), where, sink)
 
     def load(self, items: Items, epoch: int, position: int, row: int) -> Any:

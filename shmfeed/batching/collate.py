@@ -1,6 +1,8 @@
 """Turns what user code returns into nests of arrays, and stacks, pads and joins them."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import is_dataclass
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,17 +10,19 @@ from xxhash import xxh3_64
 
 from shmfeed import casting, nest
 from shmfeed.arena.layout import Sink, size_of
+from shmfeed.errors import Unusable as Unusable
 from shmfeed.formats.array import AnyArray
+from shmfeed.plan import padding
+from shmfeed.values import classes, tensors
+from shmfeed.values.parts import ARRAYS
+from shmfeed.values.sealed import Sealed
 
 MAX_FIELDS = 4096
 _NUMBERS = (int, float, complex, np.number, np.bool_)
+_TEXT = (str, bytes, PurePath)
 # The order in which each set of pandas labels was first seen.
 _label_orders: dict[frozenset[Any], tuple[Any, ...]] = {}
 MAX_LABEL_SETS = 64
-
-
-class Unusable(Exception):
-    """A value cannot be part of a batch. Whoever catches it adds where the value came from."""
 
 
 class Batch(NamedTuple):
@@ -26,7 +30,7 @@ class Batch(NamedTuple):
     leaves: list[AnyArray]
 
     def value(self) -> Any:
-        return nest.unflatten(self.structure, self.leaves)
+        return Sealed(*self).open(ARRAYS)
 
     def rows(self) -> int | None:
         """None where a field is a scalar, so that the batch cannot be cut."""
@@ -54,9 +58,12 @@ class Batch(NamedTuple):
 def to_arrays(value: Any, pad: Any, *, is_batch: bool = False) -> Batch:
     """A sample or a batch, as plain arrays."""
     leaves: list[Any] = []
-    structure = _split(value, leaves, 0)
+    if value is None:
+        raise Unusable("it is None, which cannot be shared. Is a return statement missing?")
+    structure = _split(value, leaves, 0, is_batch)
     if not 0 < len(leaves) <= MAX_FIELDS:
         raise Unusable(f"it has {len(leaves)} fields. Return from 1 to {MAX_FIELDS} arrays")
+    pads = None
     for index, leaf in enumerate(leaves):
         if type(leaf) is float or (type(leaf) is int and abs(leaf) < 1 << 63):
             leaves[index] = np.asarray(leaf)
@@ -64,8 +71,13 @@ def to_arrays(value: Any, pad: Any, *, is_batch: bool = False) -> Batch:
             # A Series in a batch is labelled by its rows, which may come in any order.
             if hasattr(leaf, "iloc") and (leaf.ndim == 2 or (not is_batch and leaf.index.dtype.kind == "O")):
                 _named(structure, index, _require_same_order, leaf.axes[-1])
-            leaves[index] = _named(structure, index, _to_array, leaf, pad)
+            pads = pads or _pads(pad, structure, len(leaves))
+            leaves[index] = _named(structure, index, _to_array, leaf, pads[index])
     return Batch(structure, leaves)
+
+
+def _pads(pad: Any, structure: nest.Structure, fields: int) -> list[Any]:
+    return [pad] * fields if pad is None or type(pad) is int else padding.for_each_field(pad, structure)
 
 
 def to_batch(value: Any, pad: Any) -> Batch:
@@ -74,38 +86,67 @@ def to_batch(value: Any, pad: Any) -> Batch:
         shapes = ", ".join(f"{path} is {leaf.shape}" for path, leaf in zip(nest.paths(structure), leaves, strict=True))
         raise Unusable(
             f"its fields have different row counts: {shapes:.400}. Give each the same first axis. "
-            "A list of arrays counts as several fields, so np.stack one that holds the rows of a field"
+            "A list of arrays counts as several fields, so np.stack one that holds the rows of a field. "
+            "A batch of any other form can be made by Pipeline(samples, batch_size, collate=fn)"
         )
     return batch
 
 
-def _split(value: Any, leaves: list[Any], depth: int) -> nest.Structure:
-    """As `nest.flatten`, but a list of plain values is one leaf, and any Mapping is a dict."""
+def _split(value: Any, leaves: list[Any], depth: int, is_batch: bool) -> nest.Structure:
+    """As `nest.flatten`, but a list of plain values is one leaf, any Mapping is a dict, and classes are noted."""
     kind = type(value)
     if depth > nest.MAX_DEPTH:
         raise Unusable(f"it is nested more than {nest.MAX_DEPTH} deep. Flatten it")
     if kind is np.ndarray:
         # What np.load returns for a saved list, such as [images, labels], or for a saved dict.
-        if depth or value.dtype != object or value.ndim > 1 or not value.size or np.isscalar(value.flat[0]):
-            leaves.append(value)
-            return None
-        return _split(tuple(value) if value.ndim else value.item(), leaves, 1)
-    if isinstance(value, tuple) or (isinstance(value, list) and _depth(value) is None):
-        return [_split(child, leaves, depth + 1) for child in value]
-    if kind is not int and kind is not float and isinstance(value, Mapping):
-        if not all(isinstance(key, str | int) for key in value):
-            raise Unusable(f"its dict has the keys {list(value)!r:.200}. Use strings")
-        plain = {key.item() if isinstance(key, np.str_) else key: child for key, child in value.items()}
-        return {key: _split(child, leaves, depth + 1) for key, child in plain.items()}
+        if not depth and value.dtype == object and value.ndim < 2 and value.size and not _is_cell(value.flat[0]):
+            return _split(tuple(value) if value.ndim else value.item(), leaves, 1, is_batch)
+    elif isinstance(value, tuple) or (isinstance(value, list) and _depth(value) is None):
+        children = [_split(child, leaves, depth + 1, is_batch) for child in value]
+        return nest.Named(children, classes.name_of(kind)) if hasattr(kind, "_fields") else children
+    elif value is None and is_batch:
+        return nest.Nothing()
+    elif kind is not int and kind is not float and (fields := _named_fields(value, is_batch)) is not None:
+        named = {key: _split(child, leaves, depth + 1, is_batch) for key, child in fields.items()}
+        is_own_class = is_dataclass(kind) and not isinstance(value, Mapping)
+        return nest.Attributes(named, classes.name_of(kind)) if is_own_class else named
     leaves.append(value)
     return None
+
+
+def _is_cell(value: Any) -> bool:
+    return value is None or np.isscalar(value) or isinstance(value, PurePath)
+
+
+def _named_fields(value: Any, is_batch: bool) -> dict[Any, Any] | None:
+    """Those of a mapping, a dataclass, or a pandas row that no one array can hold."""
+    kind = type(value)
+    if hasattr(kind, "__dataclass_fields__") and not isinstance(value, Mapping):
+        return classes.attributes_of(value)
+    if not isinstance(value, Mapping) and (is_batch or not hasattr(kind, "iloc") or not _has_unlike_cells(value)):
+        return None
+    fields = {key.item() if isinstance(key, np.str_) else key: child for key, child in value.items()}
+    if len(fields) < len(value) or not all(isinstance(key, str | int) for key in fields):
+        raise Unusable(f"its dict has the keys {list(value.keys())!r:.200}. Use strings, each once")
+    return fields
+
+
+def _has_unlike_cells(row: Any) -> bool:
+    if row.ndim > 1 or row.dtype != object or row.index.dtype.kind != "O":
+        return False
+    cells = row.tolist()
+    if all(isinstance(cell, _TEXT) for cell in cells):
+        return False
+    if all(isinstance(cell, _NUMBERS) for cell in cells):
+        return False
+    return not all(isinstance(cell, list | np.ndarray) and len(cell) == len(cells[0]) for cell in cells)
 
 
 def _depth(value: Any, limit: int = nest.MAX_DEPTH) -> tuple[int, type] | None:
     """How deep a list of only numbers, or of only text, is nested. None for anything else."""
     if isinstance(value, _NUMBERS):
         return 0, float
-    if isinstance(value, str | bytes):
+    if isinstance(value, _TEXT):
         return 0, str
     if not isinstance(value, list) or not limit:
         return None
@@ -128,6 +169,10 @@ def _to_array(value: Any, pad: Any) -> AnyArray:
     if isinstance(value, bytes) or (isinstance(value, str) and value.endswith("\0")):
         # NumPy's own types would drop trailing zeros.
         return np.array(value, object)
+    if value is None or isinstance(value, PurePath) or type(value).__name__ == "NAType":
+        return np.array(value if isinstance(value, PurePath) else None, object)
+    if hasattr(value, "to_datetime64"):
+        return np.asarray(value.to_datetime64())
     if isinstance(value, list):
         return _list_to_array(value, pad)
     if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:
@@ -135,9 +180,11 @@ def _to_array(value: Any, pad: Any) -> AnyArray:
     if hasattr(value, "filled") and np.ma.is_masked(value):
         raise Unusable("is a masked array, whose mask cannot be shared. Return its filled(VALUE)")
     try:
+        if tensors.is_tensor(value):
+            return tensors.to_array(value)
         if hasattr(value, "toarray"):
             value = value.toarray()
-        array: AnyArray = np.asarray(value.detach() if hasattr(value, "detach") else value)
+        array: AnyArray = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise Unusable(f"is a {type(value).__name__} that NumPy cannot take ({error}). Return an array") from None
     if not isinstance(value, np.ndarray | np.generic) and _may_be_rounded(array):
@@ -146,11 +193,13 @@ def _to_array(value: Any, pad: Any) -> AnyArray:
         array = array.astype(object)
     if not array.dtype.hasobject:
         return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-    if all(type(item) in (str, bytes) for item in array.flat):
+    if all(type(item) in (str, bytes) or item is None or isinstance(item, PurePath) for item in array.flat):
         return array
     if array.dtype != object or not array.ndim:
-        what = "None" if value is None else f"a {type(value).__name__}"
-        raise Unusable(f"is {what}, which cannot be shared. Return arrays, numbers or text, in tuples and dicts")
+        raise Unusable(
+            f"is a {type(value).__name__}, which cannot be shared as an array. Return arrays, numbers or text, in "
+            "tuples and dicts, or batch the samples yourself with collate="
+        )
     return _to_array(list(array), pad)
 
 
@@ -202,6 +251,11 @@ def _common_type(parts: Sequence[AnyArray]) -> np.dtype[Any]:
     if len(dtypes) == 1:
         return dtypes.pop()
     if len({dtype.kind in "OSU" for dtype in dtypes}) > 1:
+        others = [part for part in parts if part.dtype.kind in "OSU" and part.size]
+        if all(item is None or isinstance(item, _NUMBERS) for part in others for item in part.flat):
+            if all(part.ndim == 1 and part.dtype.kind in "Obiuf" for part in parts):
+                return np.dtype(object)
+            raise Unusable("is None in one sample and an array in another. Return an array always, or use collate=")
         raise Unusable("is text in one sample and numbers in another. Give it one type")
     listed = " and ".join(sorted(map(str, dtypes)))
     try:
@@ -226,13 +280,20 @@ def stack(rows: Sequence[AnyArray], pad: Any) -> AnyArray:
 
 
 def concatenate(parts: Sequence[AnyArray], pad: Any) -> AnyArray:
-    dtype, shapes = _common_type(parts), {part.shape[1:] for part in parts}
+    dtype, axes = _common_type(parts), max(part.ndim for part in parts)
+    # An image with no boxes has them as [], where others have (n, 4).
+    parts = [part.reshape(len(part), *[0] * (axes - 1)) if part.shape[1:] == (0,) else part for part in parts]
+    shapes = {part.shape[1:] for part in parts}
     if len(shapes) == 1:
         return np.concatenate(parts, dtype=dtype, casting="unsafe")
     one, other = sorted(shapes, key=lambda shape: (len(shape), shape))[:: len(shapes) - 1]
-    if pad is None or len(one) != len(other):
-        remedy = "Set pad=VALUE to pad them" if len(one) == len(other) else "Give them the same number of axes"
-        raise Unusable(f"is ragged: samples have the shapes {one} and {other}. {remedy}, or resize them")
+    if pad is None or pad is padding.NO_ENTRY or len(one) != len(other):
+        remedy = "Set pad=VALUE to pad them" if pad is None else "Give pad an entry for this field"
+        remedy = remedy if len(one) == len(other) else "Give them the same number of axes"
+        raise Unusable(
+            f"is ragged: samples have the shapes {one} and {other}. {remedy}, resize them, or keep them apart "
+            "with collate=list"
+        )
     if dtype.kind in "SU" and isinstance(pad, str | bytes):
         # Or a pad that is longer than every word would be cut short.
         dtype = np.result_type(dtype, np.array(pad))
@@ -258,7 +319,7 @@ def conform(expected: nest.Structure, structure: nest.Structure, leaves: list[An
     if structure != expected:
         raise Unusable(
             f"its structure changed from {nest.sketch(expected)} to {nest.sketch(structure)}. "
-            "Return the same tuples and keys every time"
+            "Return the same tuples and keys every time, or keep the samples apart with collate=list"
         )
     if nest.same_order(structure, expected):
         return leaves
@@ -271,7 +332,8 @@ def join(parts: Sequence[Batch], pad: Any) -> Batch:
         return parts[0]
     structure = parts[0].structure
     fields = zip(*(conform(structure, *part) for part in parts), strict=True)
-    return Batch(structure, [_named(structure, index, concatenate, field, pad) for index, field in enumerate(fields)])
+    padded = enumerate(zip(fields, _pads(pad, structure, len(parts[0].leaves)), strict=True))
+    return Batch(structure, [_named(structure, index, concatenate, *field) for index, field in padded])
 
 
 class Stack:
@@ -313,6 +375,7 @@ class Stack:
             if type(field) is list:
                 sizes = enumerate(zip(*(row.shape for row in field), strict=False), 1)
                 self.ragged[nest.paths(self._structure)[index]] = [axis for axis, seen in sizes if len(set(seen)) > 1]
-                field = _named(self._structure, index, stack, field, self._pad)
+                pad = _pads(self._pad, self._structure, len(self._fields))[index]
+                field = _named(self._structure, index, stack, field, pad)
             leaves.append(field if len(field) == self.count else field[: self.count])
         return Batch(self._structure, leaves)

@@ -10,11 +10,14 @@ from typing import Any
 import numpy as np
 
 from shmfeed.batching.objects import is_users_class
+from shmfeed.values.classes import attributes_of, with_attributes
+from shmfeed.values.tensors import is_tensor
 
 # An attribute past these sizes is taken for data that all samples refer to, which is not copied for each.
 MAX_ATTRIBUTE_BYTES = 32 << 20
 MAX_ATTRIBUTE_ITEMS = 10_000
 _ARRAYS = (np.ndarray, np.void)
+_IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 def private(value: Any, *, in_object: bool = False) -> Any:
@@ -24,10 +27,12 @@ def private(value: Any, *, in_object: bool = False) -> Any:
         return value
     kind = type(value)
     if kind in (tuple, list):
+        if _IMMUTABLE.issuperset(map(type, value)):
+            return kind(value)
         return kind([private(child, in_object=in_object) for child in value])
     if isinstance(value, tuple) and hasattr(value, "_make"):
         return value._make(private(child, in_object=in_object) for child in value)
-    if isinstance(value, dict | UserDict | SimpleNamespace) or (is_dataclass(value) and hasattr(value, "__dict__")):
+    if isinstance(value, dict | UserDict | SimpleNamespace):
         own = copy.copy(value)
         fields = own if isinstance(own, dict | UserDict) else vars(own)
         fields.update({key: private(child, in_object=in_object) for key, child in fields.items()})
@@ -37,8 +42,11 @@ def private(value: Any, *, in_object: bool = False) -> Any:
         return pickle.loads(pickle.dumps(value))
     if isinstance(value, bytearray | set | deque) or kind.__module__.startswith(("PIL.", "scipy.sparse")):
         return value.copy() if hasattr(value, "copy") else value
-    if kind.__name__ == "Tensor" and hasattr(value, "clone"):
+    if is_tensor(value):
         return value.clone()
+    if is_dataclass(kind):
+        attributes = {name: private(child, in_object=in_object) for name, child in attributes_of(value).items()}
+        return with_attributes(copy.copy(value), attributes)
     # An object inside an object may be the dataset itself.
     return _with_own_attributes(value) if not in_object and _is_plain_object(value) else value
 

@@ -24,7 +24,7 @@ class GeneratorMaker(Maker):
             GeneratorBatcher(recipe, self.guard, self.inputs),
             Generators(recipe, self.guard),
         )
-        self.is_cold = bool(recipe.map_sample or recipe.map_batch)
+        self.is_cold = bool(recipe.map_sample or recipe.map_batch or recipe.collate)
 
     def route(self, sizes: Sizes, **common: Any) -> Route:
         source = self.recipe.source
@@ -33,7 +33,9 @@ class GeneratorMaker(Maker):
 
     def plan_fields(self) -> dict[str, Any]:
         # As from bytes to float64.
-        return super().plan_fields() | {"growth_by_maps": 8 if self.recipe.map_sample or self.recipe.map_batch else 1}
+        return super().plan_fields() | {
+            "growth_by_maps": 8 if self.recipe.map_sample or self.recipe.map_batch or self.recipe.collate else 1
+        }
 
     def identity(self) -> dict[str, Any]:
         source = self.recipe.source

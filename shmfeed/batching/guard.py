@@ -69,6 +69,11 @@ class Guard:
             self.user_seconds += perf_counter() - began
             RECORD.pack_into(self._record, 0, self._calls, 0, 0, 0)
 
+    def note_progress(self) -> None:
+        """Within a call that loads many samples, each has the whole timeout."""
+        self._calls += 1
+        RECORD.pack_into(self._record, 0, self._calls, *RECORD.unpack_from(self._record)[1:])
+
     def read(self, call: Call, read: Callable[[], None], where: Callable[[], str], *, decodes: bool) -> None:
         """Run a built-in reader, which may crash or hang on a damaged file too."""
         if self._fatal_calls and call in self._fatal_calls:

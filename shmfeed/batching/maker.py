@@ -4,15 +4,16 @@ import os
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import cycle, islice
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from xxhash import xxh3_64_hexdigest
 
 from shmfeed.arena.layout import NoRoom, Sink
-from shmfeed.batching import collate, purity, snapshots
-from shmfeed.batching.batcher import Batcher, put
+from shmfeed.batching import collate, copying, purity, snapshots
+from shmfeed.batching.batcher import Batcher, Gathered, Samples, put
 from shmfeed.batching.collate import Batch, Unusable
 from shmfeed.batching.guard import Guard
 from shmfeed.batching.inputs import Inputs
@@ -39,7 +40,7 @@ class Sizes(Record, frozen=True):
 
 
 class FirstRows(NamedTuple):
-    parts: list[Batch]
+    parts: list[Gathered]
     seconds: float
     item_bytes: int = 0
     largest_item_bytes: int = 0
@@ -68,7 +69,16 @@ class Maker:
         raise NotImplementedError
 
     def plan_fields(self) -> dict[str, Any]:
-        return {"divisible": self.recipe.map_sample is not None and self.recipe.batch_size is not None}
+        return {"divisible": self.recipe.map_sample is not None and self.stacks_rows}
+
+    @property
+    def stacks_rows(self) -> bool:
+        """Whether parts of a batch can be made apart and joined."""
+        return self.recipe.batch_size is not None and self.recipe.collate is None
+
+    def trial_rows(self) -> int | None:
+        """The rows of a full batch, or None where whole ones pass through."""
+        return self.recipe.batch_size
 
     def identity(self) -> dict[str, Any]:
         """What a saved position records of the source and its order."""
@@ -136,11 +146,15 @@ class Maker:
         return sizes
 
     def _sizes(self, first: FirstRows) -> Sizes:
-        batch, size, seconds = collate.join(first.parts, self.recipe.pad), self.recipe.batch_size, first.seconds
-        if size and (rows := batch.rows()):
-            size = size if self.recipe.whole else min(size, len(self.recipe.source))
-            batch, seconds = batch.take(np.arange(size) % rows), seconds * size / rows
-        row_bytes, began = batch.take(slice(1)).size() if batch.rows() else 0, perf_counter()
+        size, row_bytes = self.trial_rows(), 0
+        batch: Gathered
+        if isinstance(first.parts[0], Samples):
+            batch, rows = _repeated(cast(list[Samples], first.parts), size)
+        else:
+            batch = collate.join(cast(list[Batch], first.parts), self.recipe.pad)
+            rows, row_bytes = batch.rows(), batch.take(slice(1)).size() if batch.rows() else 0
+            batch = batch.take(np.arange(size) % rows) if size and rows else batch
+        seconds, began = first.seconds * (size / rows if size and rows else 1), perf_counter()
         mapped = self.batcher.mapped([batch], self.epoch, 0, 1)
         seconds += perf_counter() - began
         return Sizes(
@@ -158,7 +172,13 @@ class Maker:
         sizes = self.measure(seconds)
         changed = snapshots.changes(before, snapshots.take(self.code.roots, snapshots.QUICK))
         self.guard.seeder.search()
-        return sizes, changed or (["a random generator"] if len(self.guard.seeder) > generators else [])
+        changed = changed or (["a random generator"] if len(self.guard.seeder) > generators else [])
+        return sizes, changed or (["its worker"] if self.sets_up_each_worker else [])
+
+    @property
+    def sets_up_each_worker(self) -> bool:
+        """Whether a process's first sample runs a `worker_init_fn`, so that no other can make it on its behalf."""
+        return bool(self.recipe.loader and self.recipe.loader.worker_init_fn)
 
     def note_trial(self, changed: list[str]) -> None:
         self._sets_things_up = bool(changed)
@@ -212,7 +232,7 @@ class Maker:
             case MakeBatches():
                 batcher.make(work.span, sink)
             case MakePart():
-                put(batcher.gather(work.whole.span.epoch, work.start, work.end, sink), sink)
+                put(cast(Batch | None, batcher.gather(work.whole.span.epoch, work.start, work.end, sink)), sink)
             case JoinParts():
                 span, parts = work.whole.span, [part for stored in work.parts for part in self.inputs.read(stored)]
                 # They lie in the region that the result will overwrite. Joining several copies them anyway.
@@ -227,6 +247,15 @@ class Maker:
             self._failure = error
             raise
         return facts
+
+
+def _repeated(parts: list[Samples], size: int | None) -> tuple[Samples, int | None]:
+    """As many samples as a full batch has, made of these, and how many these were."""
+    if len(parts) == 1 and (not size or parts[0].rows >= size):
+        return parts[0], parts[0].rows
+    values = [value for part in parts for value in part.values]
+    repeated = [copying.private(value) for value in islice(cycle(values), size or len(values))]
+    return Samples(repeated, len(repeated)), len(values)
 
 
 def arrangement(lists: list[Any]) -> str:

@@ -10,12 +10,14 @@ from shmfeed.arena.layout import Sink, size_of
 from shmfeed.batching.batcher import put
 from shmfeed.batching.collate import Batch
 from shmfeed.batching.generator_maker import GeneratorMaker
+from shmfeed.batching.listing import ListedBatches, ListedOrder
 from shmfeed.batching.maker import FirstRows, Maker, Sizes, arrangement
-from shmfeed.batching.orders import BlockOrder, ListedOrder, order_for
+from shmfeed.batching.orders import BlockOrder, ComputedOrder
 from shmfeed.batching.recutting import ItemBatcher, positions_in
 from shmfeed.batching.rows import IndexedBatcher, RowBatcher, WholeBatcher
 from shmfeed.errors import BudgetError, ShmfeedError
 from shmfeed.plan.items import ItemRoute
+from shmfeed.plan.loader_traits import LoaderTraits
 from shmfeed.plan.planner import Route
 from shmfeed.plan.reading import MAX_WINDOW, arrange
 from shmfeed.plan.recipe import Recipe
@@ -45,7 +47,10 @@ class IndexedMaker(Maker):
     def __init__(self, recipe: Recipe, workers: int) -> None:
         super().__init__(recipe)
         self.reading = arrange(recipe, workers)
-        self.order = order_for(recipe, self.reading)(recipe, self.reading, self.guard, self.inputs)
+        kind: type[ComputedOrder] = ComputedOrder if self.reading.edges is None else BlockOrder
+        if recipe.order is not None:
+            kind = ListedBatches if recipe.lists_batches else ListedOrder
+        self.order = kind(recipe, self.reading, self.guard, self.inputs)
 
     def route(self, sizes: Sizes, **common: Any) -> Route:
         return self.order.route(**common)
@@ -94,7 +99,10 @@ class RowMaker(IndexedMaker):
         self.is_plain, self.can_be_tried = self.batcher.reads_in_place, not self.batcher.reads_in_place
 
     def plan_fields(self) -> dict[str, Any]:
-        return super().plan_fields() | {"divisible": self.batcher.has_costly_samples}
+        return super().plan_fields() | {"divisible": self.batcher.has_costly_samples and self.stacks_rows}
+
+    def trial_rows(self) -> int:
+        return min(self.order.largest_batch, len(self.order.rows))
 
     def measure(self, seconds: float) -> Sizes:
         if not self.is_plain:
@@ -107,10 +115,10 @@ class RowMaker(IndexedMaker):
         # In the source's own order, since the pipeline's may need inputs.
         batcher = RowBatcher(self.order.unshuffled())
         batcher.padded, batcher.watches = self.batcher.padded, self.batcher.watches
-        size, began = min(self.recipe.batch_size or 1, len(self.order.rows)), perf_counter()
+        size, began = self.trial_rows(), perf_counter()
         parts, made = [], 0
         while made < size and (not made or perf_counter() < began + seconds):
-            end = min(2 * made + 1, size) if batcher.has_costly_samples else size
+            end = min(2 * made + 1, size) if batcher.has_costly_samples and not batcher.gets_its_own_form else size
             parts += [part] if (part := batcher.gather(self.epoch, made, end)) else []
             made = end
         return FirstRows(parts, perf_counter() - began)
@@ -208,6 +216,7 @@ def make_plan(maker: Maker, sizes: Sizes, *, page_table_bytes: int = 0, **learnt
         "drops its last rows": recipe.drop_last and recipe.batch_size and (total is None or total % recipe.batch_size),
         "skips bad rows": recipe.on_error == "skip",
     }
+    loader = recipe.loader or LoaderTraits()
     info = Info(
         identity | maker.identity(),
         unit=recipe.batch_size or 1,
@@ -219,6 +228,9 @@ def make_plan(maker: Maker, sizes: Sizes, *, page_table_bytes: int = 0, **learnt
         hooked=bool(source.hooked),
         fixed_shapes=maker.is_plain,
         padded=sizes.padded,
+        indivisible=loader.indivisible,
+        may_divide_itself=loader.may_divide_itself,
+        keeps_types=recipe.loader is not None,
         **learnt,
     )
     return Plan(

@@ -1,28 +1,26 @@
 """Finds the rows of a source of rows at given positions of an epoch, and reads them: one class for each route."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_hexdigest
 
 from shmfeed.arena.space import ALIGNMENT
-from shmfeed.batching.guard import Guard, Unlocated
+from shmfeed.batching.guard import Guard
 from shmfeed.batching.inputs import Inputs, Mixer
-from shmfeed.errors import DataError, SelectionError, UserCodeError
+from shmfeed.errors import DataError
 from shmfeed.formats.array import AnyArray, Indices
 from shmfeed.plan.blocks import BlockRoute
 from shmfeed.plan.keys import Stage, derive
 from shmfeed.plan.permutation import Permutation
 from shmfeed.plan.phases import Phase, phases_of
-from shmfeed.plan.planner import ListedRoute, Route
+from shmfeed.plan.planner import Route
 from shmfeed.plan.reading import Reading
 from shmfeed.plan.recipe import Recipe
-from shmfeed.plan.tasks import BadRows
+from shmfeed.plan.tasks import BadRows, Span
 from shmfeed.protocol import Failure
-from shmfeed.sources.selection import to_indices
 from shmfeed.storage.files import SourceChangedError
 
 #: An array to fill for each column, or None for one that is not wanted.
@@ -39,6 +37,14 @@ class ComputedOrder:
     def __len__(self) -> int:
         """The positions in an epoch."""
         return len(self.rows)
+
+    @property
+    def largest_batch(self) -> int:
+        return self.recipe.batch_size or 1
+
+    def positions(self, span: Span, index: int) -> tuple[int, int]:
+        """Those of the rows in that batch of the span."""
+        return span.bounds(index)
 
     def samples(self, epoch: int, start: int, end: int) -> Indices:
         """The index in `rows` of each position."""
@@ -61,7 +67,7 @@ class ComputedOrder:
         return np.array(picks[0][samples] if was_sorted else samples, np.int64)
 
     def unshuffled(self) -> "ComputedOrder":
-        recipe = replace(self.recipe, shuffle=False, order=None, shuffle_window=None)
+        recipe = replace(self.recipe, batch_size=self.largest_batch, shuffle=False, order=None, shuffle_window=None)
         return ComputedOrder(recipe, self.reading, self.guard, self.inputs)
 
     def route(self, **common: Any) -> Route:
@@ -74,59 +80,6 @@ class ComputedOrder:
     @property
     def held_bytes(self) -> int:
         return self.reading.held_bytes
-
-
-class ListedOrder(ComputedOrder):
-    """The same, in the order that the user's function lists."""
-
-    def __len__(self) -> int:
-        return len(self._first())
-
-    def listed(self, epoch: int) -> AnyArray:
-        function = self.recipe.order
-        assert function is not None
-        # Not the key that shmfeed.rng() has in this call, or the two would give the same numbers.
-        rng = np.random.default_rng(derive(self.recipe.seed, Stage.ORDER, epoch, 1))
-
-        def call() -> Any:
-            result = function(epoch, rng)
-            return result if hasattr(result, "__array__") or not hasattr(result, "__iter__") else list(result)
-
-        self.guard.seeder.set_epoch(epoch)
-        try:
-            order = to_indices(self.guard.call((Stage.ORDER, 0, epoch), epoch, 0, call), len(self.rows))
-        except (Unlocated, SelectionError) as error:
-            raise Unlocated(error).at("order", f"epoch {epoch}") from None
-        if not len(order):
-            raise UserCodeError(f"order returned no rows for epoch {epoch}. List at least one.")
-        if epoch and len(order) != len(self):
-            raise UserCodeError(
-                f"The length of order changed: {len(self)} rows in epoch 0, but {len(order)} in epoch {epoch}. "
-                "Return as many in every epoch, repeating rows if need be."
-            )
-        return order
-
-    def _first(self) -> AnyArray:
-        if self.inputs.first_order is None:
-            self.inputs.first_order = self.listed(0)
-        return self.inputs.first_order
-
-    def samples(self, epoch: int, start: int, end: int) -> Indices:
-        if epoch in self.inputs.stored:
-            order = self.inputs.batches(epoch)[0].leaves[0]
-        else:
-            order = self.listed(epoch) if epoch else self._first()
-        return order[start:end].astype(np.int64)
-
-    def route(self, **common: Any) -> Route:
-        return ListedRoute(total=len(self), input_bytes=self._first().nbytes, keeps_inputs=True, **common)
-
-    def identity(self) -> dict[str, Any]:
-        return {"order": f"{len(self)} rows, {xxh3_64_hexdigest(self._first().data)}"}
-
-    @property
-    def held_bytes(self) -> int:
-        return self.reading.held_bytes + self._first().nbytes
 
 
 class BlockOrder(ComputedOrder):
@@ -243,7 +196,3 @@ class BlockOrder(ComputedOrder):
                     column.read_into(self.edges[phase.blocks].take(owners) + rows, target)
             done += len(rows)
         return None
-
-
-def order_for(recipe: Recipe, reading: Reading) -> Callable[[Recipe, Reading, Guard, Inputs], ComputedOrder]:
-    return ListedOrder if recipe.order else ComputedOrder if reading.edges is None else BlockOrder

@@ -73,8 +73,12 @@ class Watch:
         if self._paused_at is not None and snapshots.changes(self._paused_at, now := self._state_now()):
             self._state, self._witnesses = now, []
 
+    @property
+    def wants_witnesses(self) -> bool:
+        return len(self._witnesses) < self._wanted
+
     def note(self, epoch: int, position: int, row: int, item: object) -> None:
-        if len(self._witnesses) < self._wanted:
+        if self.wants_witnesses:
             if all(row != witness.row for witness in self._witnesses):
                 self._witnesses.append(KnownItem(epoch, position, row, _digest(item)))
         elif row in self._ends:

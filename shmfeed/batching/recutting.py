@@ -6,7 +6,7 @@ import numpy as np
 
 from shmfeed.arena.layout import Sink
 from shmfeed.batching import collate, single_samples
-from shmfeed.batching.batcher import ROWS_PER_POSITION, Batcher
+from shmfeed.batching.batcher import ROWS_PER_POSITION, Batcher, Gathered
 from shmfeed.batching.collate import Batch, Unusable
 from shmfeed.batching.guard import Guard, Unlocated
 from shmfeed.batching.inputs import Inputs, Mixer
@@ -46,7 +46,7 @@ class ItemBatcher(Batcher):
         listed = ", ".join(f"row {row} of {self.recipe.source.describe(block)}" for block, row in places)
         return listed if end - start == 1 else f"the batch of {listed} and others"
 
-    def gather(self, epoch: int, start: int, end: int, sink: Sink | None = None) -> Batch | None:
+    def gather(self, epoch: int, start: int, end: int, sink: Sink | None = None) -> Gathered | None:
         try:
             batch = self._mixed(epoch, start, end) if self.recipe.shuffle else self._consecutive(start, end)
         except Unusable as error:
@@ -85,7 +85,7 @@ class GeneratorBatcher(ItemBatcher):
         what = "row" if self.recipe.batch_size else "batch"
         return f"{what} {start}{f' to {end - 1}' if end > start + 1 else ''} of the generator's output"
 
-    def gather(self, epoch: int, start: int, end: int, sink: Sink | None = None) -> Batch | None:
+    def gather(self, epoch: int, start: int, end: int, sink: Sink | None = None) -> Gathered | None:
         if self.recipe.batch_size is not None:
             return super().gather(epoch, start, end, sink)
         return self._mapped_rows(epoch, start, None, sink)
@@ -129,7 +129,7 @@ class GeneratorBatcher(ItemBatcher):
             )
         return rows
 
-    def _mapped_rows(self, epoch: int, position: int, rows: slice | None, sink: Sink | None) -> Batch | None:
+    def _mapped_rows(self, epoch: int, position: int, rows: slice | None, sink: Sink | None) -> Gathered | None:
         """Those rows of one whole batch, or all, after map_sample."""
         batch, first = (self._item(position).take(rows), rows.start) if rows else (self._item(position), 0)
 

@@ -1,5 +1,6 @@
 """Batches from a source that is indexed: of its single rows, or its whole batches as they are."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -7,10 +8,12 @@ import numpy as np
 from shmfeed import nest
 from shmfeed.arena.layout import Sink, Spec
 from shmfeed.batching import collate, copying
-from shmfeed.batching.batcher import ROWS_PER_POSITION, Batcher
+from shmfeed.batching.batcher import ROWS_PER_POSITION, Batcher, Gathered, Samples
 from shmfeed.batching.collate import Batch, Stack
+from shmfeed.batching.guard import Unlocated
 from shmfeed.batching.orders import ComputedOrder, Outs
 from shmfeed.errors import DataError
+from shmfeed.plan import padding
 from shmfeed.plan.keys import Stage
 from shmfeed.plan.tasks import Span
 from shmfeed.sources.user import Items
@@ -25,6 +28,9 @@ class IndexedBatcher(Batcher):
         super().__init__(order.recipe, order.guard)
         self.order, self.rows = order, order.rows
 
+    def positions(self, span: Span, index: int) -> tuple[int, int]:
+        return self.order.positions(span, index)
+
     def describe(self, epoch: int, start: int, end: int) -> str:
         samples = self.order.samples(epoch, start, min(end, start + 256)).tolist()
         listed = ", ".join(map(self.rows.describe, samples[:3]))
@@ -36,7 +42,7 @@ class WholeBatcher(IndexedBatcher):
     def writable(self, batch: Batch) -> Batch:
         return batch.copy()
 
-    def gather(self, epoch: int, start: int, end: int, sink: Sink | None = None) -> Batch | None:
+    def gather(self, epoch: int, start: int, end: int, sink: Sink | None = None) -> Gathered | None:
         index = int(self.order.samples(epoch, start, end)[0])
         if (batch := self.load_batch(self.rows, epoch, index, start)) is None:
             return None
@@ -51,9 +57,18 @@ class RowBatcher(IndexedBatcher):
         firsts = enumerate(column.shards[0] for column in self._columns)
         self._items = {index: first for index, first in firsts if isinstance(first, Items)}
         self._decodes = order.reading.decodes_rows
-        self._by_sample = self.recipe.map_sample is not None or any(column.dtype.hasobject for column in self._columns)
+        recipe, has_objects = self.recipe, any(column.dtype.hasobject for column in self._columns)
+        self._by_sample = has_objects or recipe.map_sample is not None or recipe.collate is not None
         #: Whether rows are read straight into their region, with no user code between.
-        self.reads_in_place = not (self._by_sample or self.recipe.map_batch)
+        self.reads_in_place = not (self._by_sample or recipe.map_batch or recipe.lists_batches)
+        if self.reads_in_place:
+            padding.require_known_fields(recipe.pad, self.rows.structure)
+        is_one_object = bool(self._items) and self.rows.structure is None and not self.rows.slides
+        may_load_many = recipe.collate is not None and recipe.map_sample is None and recipe.on_error == "raise"
+        #: Whether one call of the user's object loads a batch's samples.
+        self._loads_many = may_load_many and is_one_object and self._items[0].loads_many
+        #: Whether they may then come in a form of that object's own, which cannot be joined with others.
+        self.gets_its_own_form = self._loads_many and self._items[0].has_own_form
         #: Whether its samples cost enough for several workers to share a batch.
         self.has_costly_samples = self._by_sample or self._decodes
 
@@ -115,9 +130,12 @@ class RowBatcher(IndexedBatcher):
                 self.fail(error)
         return good
 
-    def gather(self, epoch: int, start: int, end: int, sink: Sink | None = None) -> Batch | None:
-        specs = enumerate(self.specs(end - start))
-        outs = [None if index in self._items else np.empty(*spec) for index, spec in specs]
+    def gather(self, epoch: int, start: int, end: int, sink: Sink | None = None) -> Gathered | None:
+        if self._loads_many:
+            return self._load_many(self._items[0], epoch, start, end)
+        specs = self.specs(end - start)
+        in_place = sink.offer(self.rows.structure, specs) if sink and not self._by_sample else None
+        outs: Outs = in_place or [None if index in self._items else np.empty(*spec) for index, spec in enumerate(specs)]
         good = self._read_good(epoch, start, end, outs) if len(self._items) < len(outs) else range(end - start)
         if not self._by_sample:
             batch = Batch(self.rows.structure, [out for out in outs if out is not None])
@@ -138,6 +156,18 @@ class RowBatcher(IndexedBatcher):
             return start + place, nest.unflatten(structure, [field(index, place) for index in range(len(outs))])
 
         return self.stack(len(good), epoch, sample, lambda nth: self.rows.describe(int(samples[good[nth]])), sink)
+
+    def _load_many(self, items: Items, epoch: int, start: int, end: int) -> Samples:
+        rows = self._columns[0].locate(self.order.samples(epoch, start, end)).tolist()
+        if (watch := self.watches.get(id(items.owner))) and watch.wants_witnesses:
+            with suppress(Unlocated):
+                self.load(items, epoch, start, rows[0])
+        try:
+            call = Stage.LOAD_MANY, epoch, start
+            values = self.guard.call(call, epoch, start, items.get_many, rows, self.guard.note_progress)
+        except Unlocated as error:
+            raise error.at("Loading", self.describe(epoch, start, end)) from None
+        return Samples(self.own(values), len(rows))
 
     def _load_field(self, items: Items, epoch: int, position: int, row: int | list[int]) -> Any:
         if isinstance(row, int):

@@ -24,9 +24,15 @@ class UserCode:
         #: One object may stand in several fields.
         self.items = list({id(items.owner): items for items in fields}.values())
         self.is_source = bool(of_source)
-        named = [*of_source, *((name, getattr(recipe, name)) for name in ("order", "map_sample", "map_batch"))]
+        named = [
+            *of_source,
+            *((name, getattr(recipe, name)) for name in ("order", "map_sample", "map_batch", "collate")),
+        ]
         #: In the order in which random generators are looked for.
         self.all: list[Any] = [code for _, code in named]
+        if loader := recipe.loader:
+            self.all = [code for code in self.all if code is not recipe.order or not loader.sampler_keeps_seeds]
+            named += [("sampler", getattr(recipe.order, "sampler", None)), ("worker_init_fn", loader.worker_init_fn)]
         self.roots: dict[str, object] = {}
         for name, code in named:
             if code is not None and not any(code is known for known in self.roots.values()):
@@ -35,7 +41,7 @@ class UserCode:
         self.told = {
             name: code
             for name, code in self.roots.items()
-            if any(code is items.owner and user.is_told_of_epochs(code) for items in self.items)
+            if any(code is items.owner and items.is_told_of_epochs for items in self.items)
         }
 
     def refuse_running_generators(self) -> None:
@@ -61,7 +67,7 @@ class UserCode:
 
     def _call_hook(self, name: str, stage: Stage, epoch: int, guard: Guard, *arguments: int) -> None:
         for items in self.items:
-            if method := user.hook(items.owner, name):
+            if method := items.hook(name):
                 guard.seeder.set_epoch(epoch)
                 try:
                     guard.call((stage, 0, epoch), epoch, 0, method, *arguments)

@@ -10,8 +10,9 @@ from typing import Annotated, Any
 
 import typer
 
-from shmfeed import launch, nest
+from shmfeed import launch
 from shmfeed.cli import text, verdict
+from shmfeed.cli.fields import arrays_in
 from shmfeed.cli.target import Memory, Target, Timeout, takes_target
 from shmfeed.client.feed import Feed
 from shmfeed.errors import BudgetError, UsageError
@@ -89,7 +90,7 @@ def _row_counts(feed: Feed) -> Iterator[int]:
     """Of each batch, epoch after epoch."""
     for epoch in count():
         for batch in feed.epoch(epoch):
-            yield next((len(leaf) for leaf in nest.flatten(batch)[1] if leaf.ndim), 1)
+            yield next((len(leaf) for _, leaf in arrays_in(batch) if leaf.ndim), 1)
 
 
 def _take_for(seconds: float, row_counts: Iterator[int]) -> tuple[int, int, float]:

@@ -10,8 +10,8 @@ from typing import Annotated, Any, cast
 import numpy as np
 import typer
 
-from shmfeed import nest
 from shmfeed.cli import grid, text
+from shmfeed.cli.fields import arrays_in
 from shmfeed.cli.target import Memory, Target, takes_target
 from shmfeed.errors import ShmfeedError, UsageError, printable
 from shmfeed.pipeline import Pipeline
@@ -43,11 +43,11 @@ def command(
             key: limit for key, limit in [("memory", memory), ("timeout", timeout)] if limit is not None
         }
         with start(pipeline, workers=None if limits else 0, **limits) as feed:
-            structure, leaves = nest.flatten(nest.map_leaves(lambda leaf: leaf.copy(), next(iter(feed))))
+            fields = {path: leaf.copy() for path, leaf in arrays_in(next(iter(feed)))}
             known = feed.info.known_length and not feed.info.counts
             steps = f"{len(feed):,}" if known else "an unknown number of"
     print(f"The first of {steps} batches an epoch:\n")
-    paths = [f"batch{path}" for path in nest.paths(structure)]
+    paths, leaves = [f"batch{path}" for path in fields], list(fields.values())
     rows = [(path, leaf.shape, leaf.dtype, _values(leaf)) for path, leaf in zip(paths, leaves, strict=True)]
     print(text.columns([("field", "shape", "type", "values"), *rows]))
     pictures = [(images, len(leaf)) for leaf in leaves if (images := grid.as_images(leaf)) is not None]

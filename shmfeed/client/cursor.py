@@ -12,6 +12,7 @@ from shmfeed.client.position import Position
 from shmfeed.client.supplier import Series, Supplier
 from shmfeed.errors import DataError, UserCodeError
 from shmfeed.protocol import Failure, View
+from shmfeed.values.sealed import Sealed
 
 # Keras reads this many batches before it starts again from the first.
 PEEKS = 2
@@ -50,6 +51,8 @@ class BatchHistory:
 
 
 def _copied(batch: Any) -> Any:
+    if isinstance(batch, Sealed):
+        return Sealed(batch.structure, [leaf.copy() for leaf in batch.leaves])
     return nest.map_leaves(lambda leaf: leaf.copy(), batch)
 
 

@@ -13,9 +13,12 @@ from shmfeed.client.core import FeedCore
 from shmfeed.client.lightning_passes import LightningPasses
 from shmfeed.client.loader import Loader
 from shmfeed.client.position import STEP_LIMIT, Position
+from shmfeed.client.share import Steps
 from shmfeed.client.supplier import Supplier
 from shmfeed.errors import ServerError, UsageError, import_extra
 from shmfeed.protocol import Stats, View
+from shmfeed.values.parts import own_style
+from shmfeed.values.sealed import opening
 
 
 class Feed(Loader):
@@ -49,7 +52,10 @@ class Feed(Loader):
 
     def __iter__(self) -> Iterator[Any]:
         """One epoch. The next pass is the next epoch, whether or not this one is finished."""
-        return self._next_pass(iter)
+        return self._next_pass(self._opened)
+
+    def _opened(self, steps: Steps) -> Iterator[tuple[Any, Position]]:
+        return opening(steps, own_style(keeps_types=self.info.keeps_types))
 
     def epoch(self, epoch: int, start: int = 0) -> Iterator[Any]:
         """Epoch `epoch` from this rank's step `start`. It leaves the feed's own position alone."""
@@ -68,7 +74,7 @@ class Feed(Loader):
 
     def _read_in_group(self, at: Position) -> Iterator[Any]:
         self._core.follow_group()
-        yield from map(operator.itemgetter(0), self._core.read(at, python_loop=True))
+        yield from map(operator.itemgetter(0), self._opened(self._core.read(at, python_loop=True)))
 
     def count(self) -> int:
         """The steps of an epoch. Where that is unknown, those of epoch 0, by a pass over it."""

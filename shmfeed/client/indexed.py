@@ -7,6 +7,8 @@ from typing import Any
 from shmfeed.client.core import FeedCore
 from shmfeed.client.position import Position
 from shmfeed.client.share import Steps
+from shmfeed.values.parts import PLAIN
+from shmfeed.values.sealed import opened
 
 
 class IndexedBatches:
@@ -66,7 +68,7 @@ class IndexedBatches:
             self._read_from(self._next, following)
         assert step is not None
         self._next += 1
-        return step[0]
+        return opened(step[0], PLAIN)
 
     def close(self) -> None:
         with self._lock:

@@ -27,8 +27,6 @@ MIN_MAPPED = 256 << 10
 MAX_MAPPINGS = 64
 # Making a slab takes a few microseconds, which small batches share.
 LEASED_SLAB = 256 << 10
-# Labels are often kept while their images are not. A small field this many times smaller than another is copied.
-MINOR_FIELD = 16
 
 # Those that are open, or still have views out.
 _active: set["Leases"] = set()
@@ -72,8 +70,7 @@ class Leases:
         self._bytes += parcel.size
 
         def lend(run: Run, field: Field) -> list[AnyArray]:
-            size = field.nbytes
-            if size <= layout.COPIED_SLAB and size * MINOR_FIELD <= run.largest_field:
+            if run.is_minor(field):
                 return layout.copied_slabs(region, run, field)
             slabs = layout.slabs(buffer, field, run.count, LEASED_SLAB)
             lease.slabs += map(weakref.ref, slabs)

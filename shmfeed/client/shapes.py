@@ -13,6 +13,8 @@ from shmfeed.client.core import FeedCore
 from shmfeed.client.position import Position
 from shmfeed.errors import ShmfeedError, UserCodeError
 from shmfeed.protocol import Info
+from shmfeed.values.parts import PLAIN
+from shmfeed.values.sealed import opened
 
 # Two batches are often alike by chance. More are looked at, unless they are slow to come.
 LOOKS = 8
@@ -58,7 +60,7 @@ def look(core: FeedCore, at: Position, *, repeat: bool = False) -> tuple[nest.St
     """What `infer` makes of the batches from `at`, or of the next epoch's if none is left there."""
     for start in (at, at.next_epoch):
         with closing(core.read(start, repeat=repeat)) as steps:
-            structure, fields = infer((batch for batch, _ in steps), core.info)
+            structure, fields = infer((opened(batch, PLAIN) for batch, _ in steps), core.info)
         if fields:
             break
     return structure, fields
@@ -77,7 +79,12 @@ def _keeps_its_values(leaf: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> bool:
 def check(batch: Any, fields: dict[str, Field], remedy: str) -> None:
     """Raise our own error where TensorFlow would raise an obscure one, or cast silently."""
     structure, leaves = nest.flatten(batch)
-    for path, leaf in zip(nest.paths(structure), leaves, strict=True):
+    if (paths := nest.paths(structure)) != list(fields) and set(paths) != set(fields):
+        raise UserCodeError(
+            f"A batch has the fields {paths!r:.200}, but TensorFlow was told {list(fields)!r:.200}, from the first "
+            "batches. Let collate return as many arrays every time."
+        )
+    for path, leaf in zip(paths, leaves, strict=True):
         shape, dtype = fields[path]
         fits = len(shape) == leaf.ndim and all(size in (None, got) for size, got in zip(shape, leaf.shape, strict=True))
         if not fits or not _keeps_its_values(leaf, dtype):

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import msgspec
 from xxhash import xxh3_64
 
-from shmfeed import nest
 from shmfeed.errors import UsageError
+from shmfeed.values.sealed import sealed
 
 VERSION = 1
 
@@ -31,7 +31,7 @@ class State(msgspec.Struct):
 
 def digest(batch: Any) -> str:
     state = xxh3_64()
-    for leaf in nest.flatten(batch)[1]:
+    for leaf in sealed(batch).leaves:
         state.update(repr(leaf.tolist()).encode() if leaf.dtype == object else leaf.tobytes())
     return state.hexdigest()
 

@@ -1,6 +1,7 @@
 """A feed as a `tf.data.Dataset`."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from shmfeed import casting, nest
 from shmfeed.client import groups, keras_frames, shapes
 from shmfeed.client.core import FeedCore
 from shmfeed.errors import ShmfeedError, UsageError
+from shmfeed.values.parts import PLAIN
+from shmfeed.values.sealed import opening
 
 
 def _check_whole_numbers(batch: Any, element_spec: Any) -> None:
@@ -55,7 +58,7 @@ def dataset(core: FeedCore, element_spec: Any) -> Any:
                 raise UsageError("This dataset expects whole epochs. Call load_state_dict before tf_dataset().")
             if not counted:
                 keras_frames.let_keras_2_finish_the_pass()
-            for batch in core.next_pass(python_loop=False):
+            for batch in core.next_pass(partial(opening, style=PLAIN), python_loop=False):
                 if fields and not core.info.fixed_shapes:
                     shapes.check(batch, fields, "Pass tf_dataset(element_spec=...) with None for the axes that vary.")
                 if fields is None:

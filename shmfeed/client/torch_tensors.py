@@ -1,41 +1,29 @@
 """Turns batches into torch tensors, on the CPU or on a device."""
 
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import islice, starmap
 from typing import Any
 
 import torch
 
-from shmfeed import nest
 from shmfeed.client.position import Position
 from shmfeed.client.share import Steps
-from shmfeed.errors import UsageError
 from shmfeed.protocol import Info
+from shmfeed.values.parts import AS_GIVEN, TENSORS, Style
+from shmfeed.values.sealed import opened, opening
 
 # On these, a copy can overlap the model's work if it has a stream of its own.
 STREAMED = ("cuda", "xpu")
 
 
-def _to_tensor(leaf: Any) -> Any:
-    """It shares the array's memory, and keeps its lease. Text becomes a list, as it does in a DataLoader."""
-    if leaf.dtype.kind in "OSU":
-        return leaf.tolist()
-    if leaf.dtype.name == "bfloat16":
-        return torch.from_numpy(leaf.view("int16")).view(torch.bfloat16)
-    if leaf.dtype.names:
-        return {name: _to_tensor(leaf[name].copy()) for name in leaf.dtype.names}
-    native = leaf.astype(leaf.dtype.newbyteorder("="), copy=False)
-    try:
-        return torch.from_numpy(native.view("int64") if leaf.dtype.kind in "mM" else native)
-    except TypeError:
-        raise UsageError(f"torch has no type for {leaf.dtype}. Convert that field in map_batch.") from None
-
-
 class Copier:
     """Copies batches to a device on a thread. Each copy blocks that thread, which so holds the region."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: Any, style: Style = TENSORS) -> None:
+        self._style = style
         # The current device is one for each thread, so "cuda" gets its index here.
         self._device = torch.empty(0, device=device).device
         self._module = torch.get_device_module(self._device) if device.type in STREAMED else None
@@ -48,23 +36,28 @@ class Copier:
             self._module.set_device(self._device)
 
     def start(self, batch: Any) -> Future[Any]:
-        return self.thread.submit(self._copy, nest.map_leaves(_to_tensor, batch))
+        return self.thread.submit(self._copy, batch)
 
-    def _copy(self, tensors: Any) -> Any:
-        # Lists are text, and stay as they are.
-        structure, leaves = nest.flatten(tensors, (tuple,))
+    def _copy(self, batch: Any) -> tuple[Any, list[Any]]:
+        """The batch on the device, and each of its tensors."""
+        moved = []
+
+        def move(tensor: Any) -> Any:
+            moved.append(tensor.to(self._device))
+            return moved[-1]
+
         with self._module.stream(self._stream) if self._module else nullcontext():
-            moved = [leaf.to(self._device) if torch.is_tensor(leaf) else leaf for leaf in leaves]
-        return nest.unflatten(structure, moved)
+            return opened(batch, replace(self._style, place=move)), moved
 
     def _finished(self, step: tuple[Future[Any], Position]) -> tuple[Any, Position]:
         copy, after = step
-        tensors = copy.result()
+        batch, moved = copy.result()
         if self._module:
             # Or their memory could go to the next copy while the model's stream still reads it.
-            for tensor in filter(torch.is_tensor, nest.flatten(tensors, (tuple,))[1]):
-                tensor.record_stream(self._module.current_stream(self._device))
-        return tensors, after
+            for tensor in moved:
+                if tensor.layout == torch.strided:
+                    tensor.record_stream(self._module.current_stream(self._device))
+        return batch, after
 
     def one_ahead(self, steps: Steps) -> Steps:
         """Each batch on the device, where the next is copied while the caller works on it."""
@@ -84,7 +77,6 @@ class Copier:
                 current = following
 
 
-def tensors(steps: Steps, *, device: Any, info: Info) -> Steps:
-    if device.type == "cpu":
-        return ((nest.map_leaves(_to_tensor, batch), after) for batch, after in steps)
-    return Copier(device).one_ahead(steps)
+def tensors(steps: Steps, *, device: Any, info: Info) -> Iterator[tuple[Any, Position]]:
+    style = AS_GIVEN if info.keeps_types else TENSORS
+    return opening(steps, style) if device.type == "cpu" else Copier(device, style).one_ahead(steps)

@@ -22,6 +22,8 @@ class Stage(IntEnum):
     READ_ONE = 10
     MIX = 11
     SET_EPOCH = 12
+    COLLATE = 13
+    LOAD_MANY = 14
 
 
 _pack = struct.Struct("<5Q").pack

@@ -7,6 +7,8 @@ from typing import Any, Literal, NoReturn
 import numpy as np
 
 from shmfeed.errors import UsageError
+from shmfeed.plan import padding
+from shmfeed.plan.loader_traits import LoaderTraits
 from shmfeed.plan.window import WIDTH
 from shmfeed.sources.generated import Generated
 from shmfeed.sources.rows import Rows, rows
@@ -25,6 +27,7 @@ class Recipe:
     drop_last: bool = False
     map_sample: Callable[..., Any] | None = None
     map_batch: Callable[..., Any] | None = None
+    collate: Callable[[list[Any]], Any] | None = None
     pad: Any = None
     shuffle_window: int | None = None
     on_error: Literal["raise", "skip"] = "raise"
@@ -38,7 +41,7 @@ class Recipe:
             value = getattr(self, name)
             if value is not None or name == "seed":
                 object.__setattr__(self, name, whole_number(name, value, least))
-        for name in ("order", "map_sample", "map_batch"):
+        for name in ("order", "map_sample", "map_batch", "collate"):
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise UsageError(f"{name} must be a function, but is a {type(getattr(self, name)).__name__}.")
         for name in ("shuffle", "drop_last"):
@@ -48,11 +51,14 @@ class Recipe:
             object.__setattr__(self, name, None if value is None and name == "shuffle" else bool(value))
         if not isinstance(self.on_error, str) or self.on_error not in ("raise", "skip"):
             raise UsageError(f'on_error must be "raise" or "skip", but is {self.on_error!r}.')
-        if self.pad is not None and not np.isscalar(self.pad):
-            raise UsageError(f"pad is the one value to fill with, such as 0, but is {self.pad!r:.60}.")
+        padding.check(self.pad)
+        if self.pad is not None and self.collate is not None:
+            raise UsageError("collate makes the batch, so pad would have no effect. Pad inside it, and leave pad out.")
         self._check_order()
-        if not self.whole and self.batch_size is None:
-            raise UsageError("This source gives single rows, so the Pipeline needs a batch_size.")
+        if not self.whole and self.batch_size is None and self.order is None:
+            raise UsageError(
+                "This source gives single rows, so the Pipeline needs a batch_size, or an order that lists batches."
+            )
 
     def _check_order(self) -> None:
         if (self.shuffle is None) == (self.order is None):
@@ -83,6 +89,16 @@ class Recipe:
     def whole(self) -> bool:
         """Whether the source's items are whole batches."""
         return not isinstance(self.source, Rows) or self.source.whole
+
+    @property
+    def lists_batches(self) -> bool:
+        """Whether `order` gives the rows of each batch, as a batch sampler does."""
+        return not self.whole and self.batch_size is None
+
+    @property
+    def loader(self) -> LoaderTraits | None:
+        """Where it stands for a DataLoader."""
+        return None
 
     @property
     def dataset(self) -> object:

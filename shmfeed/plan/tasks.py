@@ -29,6 +29,11 @@ class Span(Record, frozen=True):
     def end(self) -> int:
         return self.start + self.stride * (self.count - 1) + self.size
 
+    def bounds(self, index: int) -> tuple[int, int]:
+        """The positions of that batch."""
+        start = self.start + index * self.stride
+        return start, start + self.size
+
     def first(self, count: int) -> "Span":
         return Span(self.epoch, self.start, self.size, self.stride, count, self.piece)
 

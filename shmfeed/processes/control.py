@@ -67,6 +67,7 @@ class Fork(Message, frozen=True):
 
     is_worker: bool
     epoch: int
+    slot: int = 0
 
 
 class Examine(Message, frozen=True):

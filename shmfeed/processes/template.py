@@ -11,6 +11,7 @@ import warnings
 
 import msgspec
 
+from shmfeed.batching import torch_workers
 from shmfeed.errors import ShmfeedError
 from shmfeed.linux import processes
 from shmfeed.plan.recipe import Recipe
@@ -39,6 +40,7 @@ def serve_first(line: forking.ServerLine, settings: Settings, recipe: Recipe | N
         line.send(ready)
         order, line, descriptor = forking.fork_on_request(line, has_user_code=holder.has_user_code)
         if order.is_worker:
+            torch_workers.this_process.slot = order.slot
             return worker.work(holder.maker(), line, descriptor, settings)
         os.close(descriptor)
         holder.advance(order.epoch, line)

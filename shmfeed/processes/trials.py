@@ -9,6 +9,7 @@ from shmfeed.batching import snapshots
 from shmfeed.batching.maker import Maker, Sizes
 from shmfeed.batching.makers import make_plan
 from shmfeed.batching.probing import OnCopy, refuse_cursors, trial_seconds
+from shmfeed.batching.samplers import SamplerOrder
 from shmfeed.errors import BudgetError, NeedsThreads, ShmfeedError
 from shmfeed.linux import descriptors
 from shmfeed.plan.budget import Demand
@@ -40,17 +41,20 @@ def _examine(seconds: float, maker: Maker) -> Findings:
         raise NeedsThreads
     answers_hold = all(watch.first_answer_holds() for watch in maker.batcher.watches.values())
     maker.close_files()
-    leaves_no_handles = descriptors.count_handles() == handles
+    leaves_no_handles = descriptors.count_handles() == handles and not maker.sets_up_each_worker
     return Findings(sizes, changed, leaves_no_handles, answers_hold, _epoch_effects(maker))
 
 
 def _epoch_effects(maker: Maker) -> dict[str, list[str]]:
     """What `set_epoch` changes, with its values in the first epochs, so that the caller's own calls are recognised."""
-    states = []
-    for epoch in range(EPOCHS_TRIED) if any(hasattr(owner, "set_epoch") for owner in maker.code.told.values()) else ():
+    states, sampler = [], maker.recipe.order if isinstance(maker.recipe.order, SamplerOrder) else None
+    is_told = any(hasattr(owner, "set_epoch") for owner in maker.code.told.values())
+    for epoch in range(EPOCHS_TRIED) if is_told or (sampler and sampler.told) else ():
         with suppress(ShmfeedError):
             if epoch:
                 maker.code.set_epoch(epoch, maker.guard)
+        if sampler:
+            sampler.set_epoch(epoch)
         states.append(snapshots.take(maker.code.roots, snapshots.THOROUGH))
     changed = {path for before, after in pairwise(states) for path in snapshots.changes(before, after)}
     return {path: [str(state[path].content) if path in state else "" for state in states] for path in changed}

@@ -136,7 +136,9 @@ class Crew:
         (ours, theirs), box = socket.socketpair(), memory.create("box", BOX_SIZE)
         with theirs:
             other = self._tether if slot is None else self._arena
-            parent.link.send(Fork(is_worker=slot is not None, epoch=epoch), (theirs.fileno(), box, other))
+            parent.link.send(
+                Fork(is_worker=slot is not None, epoch=epoch, slot=slot or 0), (theirs.fileno(), box, other)
+            )
         return self._watch(Process(epoch, slot, parent, box), ours)
 
     # ---- Listening

@@ -31,9 +31,29 @@ class Items(Array):
     def get(self, index: int) -> Any:
         return self.owner[index]
 
+    @property
+    def has_own_form(self) -> bool:
+        """Whether it has torch's `__getitems__`, whose result only its collate function need understand."""
+        return bool(getattr(type(self.owner), "__getitems__", None))
+
+    @property
+    def loads_many(self) -> bool:
+        return self.has_own_form
+
+    def get_many(self, rows: list[int], note_progress: Callable[[], None]) -> Any:
+        """The samples of one batch."""
+        return self.owner.__getitems__(rows)
+
     def read_into(self, rows: Indices, out: AnyArray) -> None:
         for place, row in enumerate(rows.tolist()):
             out[place] = self.get(row)
+
+    def hook(self, name: str) -> Callable[..., object] | None:
+        return hook(self.owner, name)
+
+    @property
+    def is_told_of_epochs(self) -> bool:
+        return any(map(self.hook, (*HOOKS, "set_epoch")))
 
     def length_now(self) -> int | None:
         return length_of(self.owner)
@@ -116,10 +136,6 @@ class Files(Items):
 
     def describe(self, row: int) -> str:
         return f"{self.paths[row]} (index {row})"
-
-
-def is_told_of_epochs(owner: Any) -> bool:
-    return any(hook(owner, name) for name in (*HOOKS, "set_epoch"))
 
 
 def hook(owner: Any, name: str) -> Callable[..., object] | None:

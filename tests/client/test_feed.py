@@ -22,7 +22,7 @@ def train(tmp_path_factory):
 def test_public_names():
     assert {name for name in shmfeed.__all__ if getattr(shmfeed, name)} == {
         *("arrays", "images", "table", "files", "batches", "samples", "generator", "rows"),
-        *("Pipeline", "rng", "epoch", "start", "connect", "Feed"),
+        *("Pipeline", "rng", "epoch", "start", "from_dataloader", "connect", "Feed"),
         *("ShmfeedError", "UsageError", "DataError", "UserCodeError", "BudgetError", "ServerError"),
     }
 

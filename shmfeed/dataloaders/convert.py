@@ -1,0 +1,81 @@
+"""Reads a DataLoader's settings into a Pipeline."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe, default_collate
+
+from shmfeed.dataloaders.datasets import LoaderItems
+from shmfeed.dataloaders.orders import arrangement
+from shmfeed.errors import UsageError, name_of
+from shmfeed.pipeline import Pipeline
+from shmfeed.plan.loader_traits import LoaderTraits
+from shmfeed.sources.column import Column
+from shmfeed.sources.rows import Rows
+
+
+@dataclass(frozen=True, eq=False)
+class LoaderPipeline(Pipeline):
+    traits: LoaderTraits = field(default=LoaderTraits(), kw_only=True, repr=False)
+
+    @property
+    def loader(self) -> LoaderTraits:
+        return self.traits
+
+
+def convert(loader: Any, seed: int | None) -> Pipeline:
+    _refuse_other_kinds(loader)
+    is_batched = loader.batch_sampler is not None
+    collate = loader.collate_fn if is_batched else partial(_collate_alone, loader.collate_fn)
+    traits: dict[str, Any] = {"only_reads_samples": loader.collate_fn is default_collate}
+    if isinstance(loader.dataset, IterableDataset):
+        raise NotImplementedError
+    if not hasattr(loader.dataset, "__len__"):
+        raise UsageError(f"The dataset {name_of(loader.dataset)} has no length. Give it a __len__.")
+    if loader.num_workers and loader.worker_init_fn is not None:
+        traits |= {"worker_init_fn": loader.worker_init_fn, "workers": loader.num_workers}
+    arranged = arrangement(loader, has_seed=seed is not None)
+    if arranged.batch_size == 1 and not arranged.drop_last and loader.collate_fn is not default_collate:
+        traits["indivisible"] = (
+            "To give ranks equal steps, a last batch might get two samples, where this collate_fn expects one. "
+            "Give the loader drop_last=True, or a DistributedSampler."
+        )
+    items = LoaderItems(loader, seed or 0, takes_lists=arranged.takes_lists)
+    return LoaderPipeline(
+        Rows.of(Column.of([items]), kind="samples"),
+        arranged.batch_size,
+        shuffle=arranged.shuffle,
+        order=arranged.order,
+        seed=seed or 0,
+        drop_last=arranged.drop_last,
+        collate=collate,
+        traits=LoaderTraits(**traits | arranged.traits),
+    )
+
+
+def _collate_alone(collate_fn: Any, samples: list[Any]) -> Any:
+    """With batch_size=None, a DataLoader gives its collate_fn one sample, and not a list."""
+    (sample,) = samples
+    return collate_fn(sample)
+
+
+def _refuse_other_kinds(loader: Any) -> None:
+    name = type(loader).__name__
+    if not isinstance(loader, DataLoader):
+        raise UsageError(
+            f"from_dataloader takes a torch DataLoader, but got a {name}. For a dataset, write "
+            "shmfeed.Pipeline(shmfeed.samples(dataset), batch_size, shuffle=True)."
+        )
+    for method in ("__iter__", "_get_iterator"):
+        # accelerate's wrapper names another class as its own.
+        if getattr(type(loader), method, None) is not getattr(DataLoader, method):
+            raise UsageError(
+                f"{name} has its own {method}, which cannot be honoured. Pass a plain DataLoader of its dataset, "
+                "as it was before any library wrapped it."
+            )
+    if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
+        raise UsageError(
+            f"{name_of(loader.dataset)} is a DataPipe, whose sharding and shuffling cannot be honoured. "
+            "Write it as a Dataset or an IterableDataset."
+        )

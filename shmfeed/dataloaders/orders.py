@@ -1,0 +1,134 @@
+"""What a DataLoader's samplers come to: a Pipeline's batch size and order, and who may divide it among ranks."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
+
+from shmfeed.batching import objects, samplers
+from shmfeed.batching.samplers import SamplerOrder
+from shmfeed.batching.seeding import Seeder
+from shmfeed.errors import UsageError, name_of
+from shmfeed.plan.shares import RankShare
+from shmfeed.protocol import View
+
+_NAMES_OF_WORLD_SIZE = ("num_replicas", "world_size", "num_processes")
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    batch_size: int | None
+    drop_last: bool = False
+    shuffle: bool | None = None
+    order: SamplerOrder | None = None
+    #: Whether the dataset's brackets get all the indices of a batch at once.
+    takes_lists: bool = False
+    #: Fields of `LoaderTraits`.
+    traits: dict[str, Any] = field(default_factory=dict)
+
+
+def _iterates_as(sampler: Any, kind: Any) -> bool:
+    return isinstance(sampler, kind) and type(sampler).__iter__ is kind.__iter__
+
+
+def _is_plain_shuffle(sampler: Any, rows: int) -> bool:
+    is_random = _iterates_as(sampler, RandomSampler) and not sampler.replacement
+    return is_random and len(sampler) == len(sampler.data_source) == rows
+
+
+def arrangement(loader: Any, *, has_seed: bool) -> Arrangement:
+    batches, rows = loader.batch_sampler, len(loader.dataset)
+    if not _iterates_as(batches, BatchSampler):
+        return _listed(loader, loader.sampler if batches is None else batches, None, has_seed=has_seed)
+    sampler, size, drop_last = batches.sampler, batches.batch_size, batches.drop_last
+    if _iterates_as(sampler, SequentialSampler) and len(sampler) == rows:
+        return Arrangement(size, drop_last, shuffle=False)
+    if _is_plain_shuffle(sampler, rows) and (has_seed or sampler.generator is None):
+        return Arrangement(size, drop_last, shuffle=True)
+    # Batches of one row cannot be made to divide evenly, except by the sampler's own repeats.
+    if _iterates_as(sampler, DistributedSampler) and size > 1:
+        order = _AllRanks(sampler, loader.dataset, arrange=partial(_dealt, sampler.num_replicas, size))
+        return Arrangement(size, drop_last, order=order, traits={"share": View(sampler.rank, sampler.num_replicas)})
+    return _listed(loader, sampler, batches, has_seed=has_seed)
+
+
+class _AllRanks(SamplerOrder):
+    """The order from which a DistributedSampler takes each rank's rows, without the repeats that even them out."""
+
+    def keys(self, epoch: int) -> Iterator[Any]:
+        whole = copy.copy(self.sampler)
+        whole.num_samples = whole.total_size = min(whole.total_size, len(whole.dataset))
+        whole.rank, whole.num_replicas = 0, 1
+        yield from whole
+
+
+def _dealt(ranks: int, batch_size: int, keys: list[int]) -> Any:
+    """The sampler deals rows to ranks one by one, and we a batch at a time. In this order, each gets the same ones."""
+    rounds = RankShare(len(keys), View(0, ranks), batch_size, drop_last=False).rounds
+    in_rounds, tail = np.split(np.array(keys), [rounds * ranks * batch_size])
+    by_rank = in_rounds.reshape(rounds, batch_size, ranks).transpose(0, 2, 1)
+    return np.concatenate([by_rank.ravel(), *(tail[rank::ranks] for rank in range(ranks))])
+
+
+def _listed(loader: Any, sampler: Any, batches: Any, *, has_seed: bool) -> Arrangement:
+    """Any other sampler is asked itself. `batches` is the plain BatchSampler around it, if there is one."""
+    name = name_of(sampler)
+    if isinstance(sampler, Iterator):
+        raise UsageError(f"The sampler {name} can be iterated only once. Give the loader a list, or a Sampler.")
+    draws_once = loader.persistent_workers and loader.num_workers > 0
+    order = SamplerOrder(sampler, loader.dataset, loader.generator, draws_once)
+    traits: dict[str, Any] = {"sampler_keeps_seeds": not has_seed}
+    if _divides_itself(sampler):
+        traits = {"sampler_keeps_seeds": True, "share": View()}
+        traits["indivisible"] = (
+            f"The sampler {name} already takes this rank's share, so dividing it again would lose rows. "
+            "Leave rank and world_size out."
+        )
+    elif not has_seed and samplers.holds_generators(sampler):
+        traits["indivisible"] = (
+            f"The sampler {name} has a generator of its own, which may differ between ranks, so that they would lose "
+            "and repeat rows. Pass from_dataloader(loader, seed=N), with the same N in every rank."
+        )
+    first = _first_key(order)
+    is_list = isinstance(first, list) or getattr(first, "ndim", 0) == 1
+    is_batched = loader.batch_sampler is not None
+    lists_batches = is_batched and batches is None
+    indices = list(first) if lists_batches or (is_list and not is_batched) else [first]
+    if not all(hasattr(index, "__index__") for index in indices):
+        raise UsageError(
+            f"The sampler {name} yields {first!r:.100}, but only whole numbers can be indices here. Put its keys in a "
+            "list that the dataset holds, and let it yield their places in that."
+        )
+    if batches is not None:
+        return Arrangement(batches.batch_size, batches.drop_last, order=order, traits=traits)
+    if not is_batched and not is_list:
+        order = SamplerOrder(sampler, loader.dataset, loader.generator, draws_once, _each_alone)
+    return Arrangement(None, order=order, takes_lists=is_list and not is_batched, traits=traits)
+
+
+def _each_alone(keys: list[Any]) -> list[list[Any]]:
+    return [[key] for key in keys]
+
+
+def _divides_itself(sampler: Any) -> bool:
+    for layer in samplers.layers(sampler):
+        attributes = {name.lstrip("_"): value for name, value in objects.named_attributes(layer).items()}
+        if any(isinstance(size := attributes.get(name), int) and size > 1 for name in _NAMES_OF_WORLD_SIZE):
+            return True
+    return False
+
+
+def _first_key(order: SamplerOrder) -> Any:
+    name = name_of(order.sampler)
+    try:
+        own = order.copy()
+    except TypeError as error:
+        raise UsageError(f"The sampler {name} cannot be copied ({error}). Let it hold no open file or lock.") from None
+    with Seeder([]).preserving():
+        for key in own.sampler:
+            return key
+    raise UsageError(f"The sampler {name} yields nothing. Give the loader one with at least one index.")

@@ -1,0 +1,22 @@
+"""What a pipeline that stands for a torch DataLoader has of its own."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from shmfeed.protocol import View
+
+
+@dataclass(frozen=True)
+class LoaderTraits:
+    #: The share that a feed takes where it is given no rank.
+    share: View | None = None
+    #: These two are as in `Info`.
+    indivisible: str | None = None
+    may_divide_itself: bool = False
+    #: Whether its collate function is known not to write to samples, which then need no copies.
+    only_reads_samples: bool = False
+    #: Whether the generators that its sampler holds go on from their own state, and are not seeded.
+    sampler_keeps_seeds: bool = False
+    worker_init_fn: Any = None
+    #: How many workers that function expects.
+    workers: int | None = None
