@@ -1,5 +1,6 @@
 """Batches cut from the user's own, which lie in the arena: the items of an object, of files, or of a generator."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -103,7 +104,7 @@ class GeneratorBatcher(ItemBatcher):
         self._doubt(self._item(span.start))
         return None
 
-    def finish(self, parts: list[Batch], epoch: int, start: int, end: int, sink: Sink) -> bool:
+    def finish(self, parts: Sequence[Gathered], epoch: int, start: int, end: int, sink: Sink) -> bool:
         fits = super().finish(parts, epoch, start, end, sink)
         if fits and epoch != self._doubted_in and (self.recipe.batch_size or self.recipe.map_sample):
             self._doubted_in = epoch
