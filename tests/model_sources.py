@@ -18,6 +18,7 @@ import numpy as np
 import pandas as pd
 
 import shmfeed
+from shmfeed.sources.iterated import as_a_dataloader_batches
 
 # A server that is no fork of this process cannot import this file.
 cloudpickle.register_pickle_by_value(__import__(__name__))
@@ -244,6 +245,43 @@ def generator(chance, rows, width):
     )
     in_turn = [ids for turn in zip_longest(*(items[shard::shards] for shard in range(shards))) for ids in turn if ids]
     return Source(made, lambda epoch: in_turn, whole=True, generated=True, known_length=False, cuts_batches=True)
+
+
+@source
+def iterable(chance, rows, width):
+    class Turning:
+        def __init__(self):
+            self.for_images, self.for_masks = np.random.default_rng(3), np.random.default_rng(3)
+
+        def set_epoch(self, epoch):
+            self.told = epoch
+
+        def __iter__(self):
+            buffer = np.empty(width, "i4")
+            for row in np.roll(range(rows), self.told).tolist():
+                buffer[:] = pixels(row, width)
+                twins = [self.for_images.random(), self.for_masks.random()]
+                yield {"id": row, "x": buffer, "text": f"{row:06}", "told": self.told, "twins": twins}
+
+    class Sized(Turning):
+        def __len__(self):
+            return rows
+
+    def items(epoch):
+        return np.roll(range(rows), epoch)[:, None].tolist()
+
+    sized = chance.random() < 0.5
+    return Source(shmfeed.samples(Sized() if sized else Turning()), items, generated=True, known_length=sized)
+
+
+@source
+def iterable_of_a_loader(chance, rows, width):
+    size, sized = chance.randint(2, 20), chance.random() < 0.5
+    samples = [fields_of(row, width) for row in range(rows)]
+    made = as_a_dataloader_batches(samples if sized else lambda: samples, size, workers=0, drop_last=False)
+    items = [list(range(low, min(low + size, rows))) for low in range(0, rows, size)]
+    options = {"batch_size": None}
+    return Source(made, lambda epoch: items, generated=True, known_length=sized, cuts_batches=True, options=options)
 
 
 @source

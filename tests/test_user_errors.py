@@ -231,7 +231,7 @@ def test_an_empty_source_is_refused(tmp_path):
     ("call", "words"),
     [
         (lambda: shmfeed.batches(Indexed), "Pass an instance"),
-        (lambda: shmfeed.samples(iter([1])), r"shmfeed\.generator"),
+        (lambda: shmfeed.samples(iter([1])), r"only once"),
         (lambda: shmfeed.files([], "load"), "load must be a function"),
         (lambda: shmfeed.generator(list, steps=0), "steps must be"),
         (lambda: shmfeed.generator(list, shards=4), r"range\(8\)"),

@@ -5,8 +5,9 @@ from typing import Any
 
 from shmfeed.arena.layout import Sink
 from shmfeed.batching.generators import Generators
+from shmfeed.batching.iterables import Iterables
 from shmfeed.batching.maker import Maker, Sizes, arrangement
-from shmfeed.batching.recutting import GeneratorBatcher
+from shmfeed.batching.recutting import ChunkBatcher, GeneratorBatcher
 from shmfeed.errors import ShmfeedError
 from shmfeed.plan.generating import GeneratorRoute
 from shmfeed.plan.planner import Route
@@ -17,13 +18,12 @@ from shmfeed.protocol import Failure
 
 class GeneratorMaker(Maker):
     can_be_tried = False
+    batcher_class, runner_class = GeneratorBatcher, Generators
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
-        self.batcher, self._generators = (
-            GeneratorBatcher(recipe, self.guard, self.inputs),
-            Generators(recipe, self.guard),
-        )
+        self.batcher = self.batcher_class(recipe, self.guard, self.inputs)
+        self._generators = self.runner_class(recipe, self.guard)
         self.is_cold = bool(recipe.map_sample or recipe.map_batch or recipe.collate)
 
     def route(self, sizes: Sizes, **common: Any) -> Route:
@@ -58,3 +58,14 @@ class GeneratorMaker(Maker):
 
     def close_run(self, run: int | None) -> None:
         self._generators.close_run(run)
+
+
+class IterableMaker(GeneratorMaker):
+    batcher_class, runner_class = ChunkBatcher, Iterables
+
+    def route(self, sizes: Sizes, **common: Any) -> Route:
+        return super().route(sizes, opens_all=True, stated_total=self.recipe.source.stated_total(), **common)
+
+    def identity(self) -> dict[str, Any]:
+        loader = self.recipe.source.loader
+        return super().identity() | {"loader": loader and [loader.batch_size, loader.drop_last]}

@@ -62,7 +62,7 @@ class Generators:
                 if (batch := self._peek(work, shard)) is None:
                     ended = True
                     break
-                count = positions_in(batch, self._recipe, self._source.describe(work.shard, shard.position))
+                count = self._positions(work, shard, batch)
                 if not self._put(shard, batch, sink):
                     break
                 rows.append(count)
@@ -101,7 +101,7 @@ class Generators:
         if (shard.position, shard.digest) != (work.start, work.digest):
             self._shards.pop(work.home, None)
             raise UserCodeError(
-                f"To reach {self._source.describe(work.shard, work.start)} again (its worker died, or another client "
+                f"To reach {self._describe(work.shard, work.start)} again (its worker died, or another client "
                 "is far ahead), the generator was replayed, but it yielded other batches. Draw its randomness from "
                 "random, np.random or shmfeed.rng(), which are seeded."
             )
@@ -110,28 +110,37 @@ class Generators:
     def _peek(self, work: Generate, shard: Shard) -> Batch | None:
         """The shard's next item, or None at its end."""
         if shard.pending is None:
-            call = Stage.GENERATE, work.shard, shard.position
             self._set_epoch(work, shard.position)
             try:
-                item = self._guard.call(call, work.epoch, shard.position + 1, next, shard.iterator, _END)
-                shard.pending = None if item is _END else collate.to_batch(item, self._recipe.pad)
-                if shard.pending and not shard.position:
-                    self._refuse_a_sample(work, shard, item)
-            except (Unlocated, Unusable) as error:
-                raise Unlocated(error).at("The generator", self._source.describe(work.shard, shard.position)) from None
+                shard.pending = self._take(work, shard)
             finally:
                 if shard.pending is None:
                     self._shards.pop(work.home, None)
             self._observe(work, shard)
         return shard.pending
 
-    def _refuse_a_sample(self, work: Generate, shard: Shard, item: Any) -> None:
-        if self._source.batched or not (self._recipe.batch_size or self._recipe.map_sample):
+    def _take(self, work: Generate, shard: Shard) -> Batch | None:
+        call = Stage.GENERATE, work.shard, shard.position
+        try:
+            item = self._guard.call(call, work.epoch, shard.position + 1, next, shard.iterator, _END)
+            batch = None if item is _END else collate.to_batch(item, self._recipe.pad)
+        except (Unlocated, Unusable) as error:
+            raise Unlocated(error).at("The generator", self._describe(work.shard, shard.position)) from None
+        if batch and not shard.position:
+            self._refuse_a_sample(work, shard, item, batch)
+        return batch
+
+    def _positions(self, work: Generate, shard: Shard, batch: Batch) -> int:
+        return positions_in(batch, self._recipe, self._describe(work.shard, shard.position))
+
+    def _describe(self, shard: int, item: int) -> str:
+        return self._source.describe(shard, item)
+
+    def _refuse_a_sample(self, work: Generate, shard: Shard, item: Any, batch: Batch) -> None:
+        if self._source.batched or not single_samples.cuts_items(self._recipe):
             return
-        assert shard.pending is not None
         from_dataset = single_samples.iterates_a_dataset(self._source.function, shard.iterator)
-        if why := single_samples.evidence(item, shard.pending, from_dataset=from_dataset):
-            shard.pending = None
+        if why := single_samples.evidence(item, batch, from_dataset=from_dataset):
             raise UserCodeError(
                 f"A generator must yield batches, whose first axis is cut into rows, but "
                 f"{self._source.describe(work.shard, 0)} {why}. {single_samples.REMEDY}"

@@ -51,13 +51,15 @@ class Guard:
         self._fatal_calls = dict(fatal_calls)
         self.disk_seconds = self.decode_seconds = self.user_seconds = 0.0
 
-    def call(self, call: Call, epoch: int, position: int, function: Callable[..., Any], *arguments: Any) -> Any:
+    def call(self, call: Call, epoch: int, position: int | None, function: Callable[..., Any], *arguments: Any) -> Any:
+        """With no `position`, the random generators go on from where they are."""
         if self._fatal_calls and call in self._fatal_calls:
             raise Unlocated(self._fatal_calls[call])
         self._calls += 1
         RECORD.pack_into(self._record, 0, self._calls, *call)
         began, stage = perf_counter(), call[0]
-        self.seeder.seed(derive(self.seed, stage, epoch, position, call[1] if stage == Stage.GENERATE else 0))
+        if position is not None:
+            self.seeder.seed(derive(self.seed, stage, epoch, position, call[1] if stage == Stage.GENERATE else 0))
         try:
             return function(*arguments)
         except self.uncaught:

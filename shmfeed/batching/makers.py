@@ -9,7 +9,7 @@ from xxhash import xxh3_64_intdigest
 from shmfeed.arena.layout import Sink, size_of
 from shmfeed.batching.batcher import put
 from shmfeed.batching.collate import Batch
-from shmfeed.batching.generator_maker import GeneratorMaker
+from shmfeed.batching.generator_maker import GeneratorMaker, IterableMaker
 from shmfeed.batching.listing import ListedBatches, ListedOrder
 from shmfeed.batching.maker import FirstRows, Maker, Sizes, arrangement
 from shmfeed.batching.orders import BlockOrder, ComputedOrder
@@ -25,6 +25,7 @@ from shmfeed.plan.summary import Plan
 from shmfeed.plan.tasks import DecodeBlock, ItemFacts, LoadItem, Task
 from shmfeed.protocol import Info
 from shmfeed.sources.generated import Generated
+from shmfeed.sources.iterated import Iterated
 from shmfeed.sources.user import Files
 
 # A guess, until the first tasks are timed.
@@ -35,7 +36,7 @@ MEASURED_ITEMS_A_SECOND = 200
 
 def maker_for(recipe: Recipe, workers: int) -> Maker:
     if isinstance(recipe.source, Generated):
-        return GeneratorMaker(recipe)
+        return IterableMaker(recipe) if isinstance(recipe.source, Iterated) else GeneratorMaker(recipe)
     if not recipe.whole:
         return RowMaker(recipe, workers)
     return ItemMaker(recipe) if recipe.batch_size else WholeMaker(recipe, workers)
@@ -201,7 +202,7 @@ def make_plan(maker: Maker, sizes: Sizes, *, page_table_bytes: int = 0, **learnt
     """`learnt` are the fields of Info that only a trial tells."""
     recipe, source = maker.recipe, maker.recipe.source
     route = maker.route(sizes, seed=recipe.seed, batch_size=recipe.batch_size, drop_last=recipe.drop_last)
-    total, generated = route.total, isinstance(source, Generated)
+    total, generated = route.known_total, isinstance(source, Generated)
     identity = {
         "source": source.kind,
         "batch_size": recipe.batch_size,
@@ -224,7 +225,7 @@ def make_plan(maker: Maker, sizes: Sizes, *, page_table_bytes: int = 0, **learnt
         counts=total is None,
         reorders=next((reason for reason, holds in reasons.items() if holds), None),
         replays=generated,
-        endless=generated and total is not None,
+        endless=generated and route.total is not None,
         hooked=bool(source.hooked),
         fixed_shapes=maker.is_plain,
         padded=sizes.padded,

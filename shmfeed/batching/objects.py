@@ -103,7 +103,7 @@ def parts(holder: Any, entries: int = SAMPLED_ENTRIES) -> list[tuple[str, Any]]:
         ]
     if hasattr(kind, "iloc") and holder.ndim == 2:
         return _parts_of_frame(holder, entries)
-    if issubclass(kind, (*SCALARS, ModuleType, np.ndarray)) or _is_machinery(kind) or hasattr(kind, "iloc"):
+    if issubclass(kind, (*SCALARS, ModuleType, np.ndarray)) or is_machinery(kind) or hasattr(kind, "iloc"):
         return []
     if issubclass(kind, MethodType | partial | property | staticmethod | classmethod):
         names = ("__self__", "__func__", "func", "args", "keywords", "fget")
@@ -130,7 +130,7 @@ def _parts_of_frame(frame: Any, entries: int) -> list[tuple[str, Any]]:
     return found
 
 
-def _is_machinery(kind: type) -> bool:
+def is_machinery(kind: type) -> bool:
     home = f"{kind.__module__}."
     return home.startswith(tuple(f"{name}." for name in _MACHINERY))
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shmfeed.arena.layout import Sink
-from shmfeed.batching import collate, single_samples
+from shmfeed.batching import chunks, collate, single_samples
 from shmfeed.batching.batcher import ROWS_PER_POSITION, Batcher, Gathered
 from shmfeed.batching.collate import Batch, Unusable
 from shmfeed.batching.guard import Guard, Unlocated
@@ -26,7 +26,8 @@ def positions_in(batch: Batch, recipe: Recipe, where: str) -> int:
     if (rows := batch.rows()) is None:
         raise UserCodeError(
             f"Batching failed on {where}: it has a scalar field, so its rows cannot be cut to a batch_size. "
-            "If it is one sample, use shmfeed.samples, or give every field a first axis of rows, as in value[None]."
+            "If it is one sample, use shmfeed.samples, which takes a dataset, or a function that yields samples. Or "
+            "give every field a first axis of rows, as in value[None]."
         )
     return rows
 
@@ -106,7 +107,7 @@ class GeneratorBatcher(ItemBatcher):
 
     def finish(self, parts: Sequence[Gathered], epoch: int, start: int, end: int, sink: Sink) -> bool:
         fits = super().finish(parts, epoch, start, end, sink)
-        if fits and epoch != self._doubted_in and (self.recipe.batch_size or self.recipe.map_sample):
+        if fits and epoch != self._doubted_in and single_samples.cuts_items(self.recipe):
             self._doubted_in = epoch
             self._doubt(self._item(start))
         return fits
@@ -138,3 +139,46 @@ class GeneratorBatcher(ItemBatcher):
             return f"row {first + row} of {self.describe(epoch, position, position + 1)}"
 
         return self.map_rows(batch, epoch, position * ROWS_PER_POSITION + first, where, sink)
+
+
+class ChunkBatcher(GeneratorBatcher):
+    """The items are chunks of an iterable's samples. Positions are samples, or with no batch_size whole chunks."""
+
+    def describe(self, epoch: int, start: int, end: int) -> str:
+        what = "sample" if self.recipe.batch_size else "batch"
+        return f"{what} {start}{f' to {end - 1}' if end > start + 1 else ''} of {self.recipe.source.label}"
+
+    def gather(self, epoch: int, start: int, end: int, sink: Sink | None = None) -> Gathered | None:
+        if self.recipe.batch_size is None:
+            return self._mapped_rows(epoch, start, None, sink)
+        places = []
+        for phase in phases_over(self._inputs.phases, start, end):
+            chunk, positions = self._item(phase.start), range(max(start, phase.start), min(end, phase.end))
+            places += [(chunk, position - phase.start) for position in positions]
+        return self.stack(
+            end - start,
+            epoch,
+            lambda nth: (start + nth, chunks.sample_of(*places[nth])),
+            lambda nth: self.describe(epoch, start + nth, start + nth + 1),
+            sink,
+        )
+
+    def _length(self, epoch: int, position: int) -> int:
+        return chunks.length_of(self._item(position))
+
+    def _mapped_rows(self, epoch: int, position: int, rows: slice | None, sink: Sink | None) -> Gathered | None:
+        chunk, places = self._item(position), range(self._length(epoch, position))[rows or slice(None)]
+        return self.stack(
+            len(places),
+            epoch,
+            lambda nth: (position * ROWS_PER_POSITION + places[nth], chunks.sample_of(chunk, places[nth])),
+            lambda nth: f"sample {places[nth]} of {self.describe(epoch, position, position + 1)}",
+            sink,
+        )
+
+    def own(self, sample: Any) -> Any:
+        # What comes out of a chunk is a copy already.
+        return sample if self.recipe.map_sample is None else super().own(sample)
+
+    def _doubt(self, item: Batch) -> None:
+        """No sample is cut."""

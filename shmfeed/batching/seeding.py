@@ -6,6 +6,7 @@ import sys
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -56,6 +57,14 @@ def rng() -> np.random.Generator:
     return _making.rng
 
 
+class Saved(NamedTuple):
+    held: HeldGenerator
+    state: Any
+
+    def restore(self) -> None:
+        self.held.restore(self.state)
+
+
 class Seeder:
     """Generators that were once seen in the same state are twins, and get the same seeds from then on.
 
@@ -97,14 +106,24 @@ class Seeder:
         processes.libc.srand(int.from_bytes(os.urandom(4)) >> 1)
         self._tensorflow_is_due = True
 
+    def generators(self) -> list[object]:
+        return [*(held.generator for held in self._held), *_global_generators()]
+
+    def save_held(self) -> list[Saved]:
+        """Code may hold a global generator too, as after `from random import shuffle`. Those are left out."""
+        shared = set(map(id, _global_generators()))
+        return [Saved(held, held.save()) for held in self._held if id(held.generator) not in shared]
+
+    def save_globals(self) -> list[Saved]:
+        return [Saved(held, held.save()) for held in map(as_generator, _global_generators()) if held]
+
     @contextmanager
     def preserving(self) -> Iterator[None]:
         """Put every generator back as it was, for calls in the user's own process."""
-        torch, cv2, keras_state = map(sys.modules.get, ("torch", "cv2", _KERAS_STATE))
-        shared = [*map(global_generator, GLOBAL_GENERATORS), torch and torch.default_generator]
+        cv2, keras_state = map(sys.modules.get, ("cv2", _KERAS_STATE))
         with ExitStack() as restoring:
-            for held in (*self._held, *filter(None, map(as_generator, shared))):
-                restoring.callback(held.restore, held.save())
+            for saved in (*self.save_held(), *self.save_globals()):
+                restoring.callback(saved.restore)
             if cv2:
                 # Its state cannot be read, so it goes on from one of its own draws.
                 restoring.callback(cv2.setRNGSeed, int(cv2.randu(np.zeros(1, np.int32), 1, 1 << 30).flat[0]))
@@ -117,13 +136,30 @@ class Seeder:
 
     def seed(self, key: int) -> None:
         _seed_globals(key)
+        self._seed_tensorflow()
+        self._seed_held(key)
+
+    def seed_apart(self, key: int, *, held_key: int) -> None:
+        """The held generators from a key of their own."""
+        self._seed_held(held_key)
+        _seed_globals(key)
+        self._seed_tensorflow()
+
+    def _seed_held(self, key: int) -> None:
+        for place, held in enumerate(self._held):
+            held.seed(xxh3_64_intdigest(key.to_bytes(8), self._numbers[place]))
+
+    def _seed_tensorflow(self) -> None:
         if self._tensorflow_is_due and (eager := sys.modules.get("tensorflow.python.eager.context")):
             # Doing it for each call would rewind every tf.function, which would then always draw the same.
             self._tensorflow_is_due = False
             if eager.context_safe() and eager.global_seed() is not None:
                 sys.modules["tensorflow"].random.set_seed(int.from_bytes(os.urandom(4)) >> 1)
-        for place, held in enumerate(self._held):
-            held.seed(xxh3_64_intdigest(key.to_bytes(8), self._numbers[place]))
+
+
+def _global_generators() -> list[object]:
+    torch = sys.modules.get("torch")
+    return [*map(global_generator, GLOBAL_GENERATORS), *([torch.default_generator] if torch else [])]
 
 
 def _first_places(values: list[Hashable]) -> list[int]:

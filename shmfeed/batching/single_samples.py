@@ -7,12 +7,17 @@ from typing import Any
 from shmfeed import nest
 from shmfeed.batching import objects
 from shmfeed.batching.collate import Batch
+from shmfeed.plan.recipe import Recipe
 
 REMEDY = (
     "If it yields single samples, use shmfeed.samples in place of shmfeed.generator: it takes the dataset itself, or "
     "a function with no arguments. If it yields batches, say so with shmfeed.generator(fn, batched=True)."
 )
 CHANNELS, LEAST_SIDE = (1, 3, 4), 8
+
+
+def cuts_items(recipe: Recipe) -> bool:
+    return bool(recipe.batch_size or recipe.map_sample or recipe.collate)
 
 
 def resemblance(batch: Batch) -> str | None:

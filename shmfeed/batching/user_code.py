@@ -1,15 +1,18 @@
 """The user's code in a pipeline: what it is, and its epoch hooks."""
 
+from contextlib import closing, suppress
 from types import FunctionType, GeneratorType
 from typing import Any
 
-from shmfeed.batching import objects
+from shmfeed.batching import objects, snapshots
+from shmfeed.batching.cloning import Clone
 from shmfeed.batching.guard import Guard, Unlocated
-from shmfeed.errors import UsageError, UserCodeError
+from shmfeed.errors import ShmfeedError, UsageError, UserCodeError
 from shmfeed.plan.keys import Stage
 from shmfeed.plan.recipe import Recipe
 from shmfeed.sources import user
 from shmfeed.sources.generated import Generated
+from shmfeed.sources.iterated import Iterated
 
 
 class UserCode:
@@ -17,12 +20,14 @@ class UserCode:
         source = recipe.source
         if isinstance(source, Generated):
             fields: list[user.Items] = []
-            of_source = [("the generator", source.function), ("shards", source.shards)]
+            of_source = source.code()
         else:
             fields = [column.shards[0] for column in source.columns if isinstance(column.shards[0], user.Items)]
             of_source = [(items.label, items.owner) for items in fields]
         #: One object may stand in several fields.
         self.items = list({id(items.owner): items for items in fields}.values())
+        #: Each pass calls `set_epoch` on a copy of it.
+        self._iterable = source if isinstance(source, Iterated) and user.hook(source.function, "set_epoch") else None
         self.is_source = bool(of_source)
         named = [
             *of_source,
@@ -64,6 +69,23 @@ class UserCode:
 
     def set_epoch(self, epoch: int, guard: Guard) -> None:
         self._call_hook("set_epoch", Stage.SET_EPOCH, epoch, guard, epoch)
+
+    @property
+    def sets_epochs(self) -> bool:
+        return self._iterable is not None or any(hasattr(owner, "set_epoch") for owner in self.told.values())
+
+    def state_in_epoch(self, epoch: int, guard: Guard) -> snapshots.Snapshot:
+        """After `set_epoch`, for a trial in a process whose objects are then thrown away."""
+        if self._iterable is None:
+            with suppress(ShmfeedError):
+                if epoch:
+                    self.set_epoch(epoch, guard)
+            return snapshots.take(self.roots, snapshots.THOROUGH)
+        # A dataset may keep its epoch in memory that even a fork shares with the caller.
+        with closing(Clone(self._iterable.function, ())) as clone:
+            with suppress(Unlocated):
+                guard.call((Stage.SET_EPOCH, 0, epoch), epoch, 0, clone.value.set_epoch, epoch)
+            return snapshots.take({self._iterable.label: clone.value}, snapshots.THOROUGH)
 
     def _call_hook(self, name: str, stage: Stage, epoch: int, guard: Guard, *arguments: int) -> None:
         for items in self.items:

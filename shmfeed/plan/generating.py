@@ -55,6 +55,14 @@ class GeneratorRoute(Route, frozen=True, kw_only=True):
     """With a `total`, one run is endless and goes on through all epochs."""
 
     shards: int
+    #: Whether all shards take turns from the start, however many they are.
+    opens_all: bool = False
+    #: The positions that a run has by the word of the user's `__len__`, which it is held to.
+    stated_total: int | None = None
+
+    @property
+    def known_total(self) -> int | None:
+        return self.total or self.stated_total
 
     def planners(self, context: Context) -> Callable[[Start], Planner]:
         return partial(GeneratorPlanner, self, context, Runs(context))
@@ -69,7 +77,7 @@ class GeneratorRoute(Route, frozen=True, kw_only=True):
     @property
     def open_shards(self) -> int:
         # An endless shard never makes way for another.
-        return min(self.shards, OPEN_SHARDS) if self.total is None else self.shards
+        return min(self.shards, OPEN_SHARDS) if self.total is None and not self.opens_all else self.shards
 
 
 @dataclass
@@ -83,6 +91,7 @@ class _Shard:
 class GeneratorPlanner(PhasedPlanner):
     def __init__(self, route: GeneratorRoute, context: Context, runs: Runs, start: Start) -> None:
         super().__init__(route, context, start)
+        self._stated_total = route.stated_total
         self._run_epoch = start.epoch if route.total is None else 0
         self._runs, self._run = runs, runs.open(self._run_epoch)
         #: Shards that proved endless, so that another was opened beside them.
@@ -145,14 +154,31 @@ class GeneratorPlanner(PhasedPlanner):
 
     def _steps_for(self, span: Span) -> Steps | None:
         """Where the length is unknown, a rank gets a step only once that is sure to be a whole round for all."""
-        share = self.share
-        if not share.is_final and share.view.world_size > 1:
-            needed = share.least_total(self.step)
-            self._cover(share.round_start(self.step), needed, share.least_total(self.step + span.count - 1))
-            if self._reach < needed:
-                return self._fell_short(span.count) if self._ended else None
-            span = span.first(min(span.count, 1 + (self._reach - needed) // share.round))
-        return super()._steps_for(span)
+        share, stated = self.share, self._stated_total
+        if share.is_final or (share.view.world_size == 1 and stated is None):
+            return super()._steps_for(span)
+        needed, count = share.least_total(self.step), span.count
+        if stated is not None:
+            # A trainer stops at the last step that it was told of, so that one must be known to be the last.
+            before_last = self.route.share(stated, share.view).steps - 1 - self.step
+            needed, count = (needed, min(count, before_last)) if before_last > 0 else (stated + 1, 1)
+        self._cover(share.round_start(self.step), needed, needed + (count - 1) * share.round)
+        if self._reach < needed:
+            return self._fell_short(count) if self._ended else None
+        if stated is not None and needed > stated:
+            raise self._wrong_length("more")
+        return super()._steps_for(span.first(min(count, 1 + (self._reach - needed) // share.round)))
+
+    def _counted(self) -> int:
+        if self._stated_total not in (None, total := super()._counted()):
+            raise self._wrong_length(total)
+        return total
+
+    def _wrong_length(self, found: object) -> UserCodeError:
+        return UserCodeError(
+            f"By its __len__, the iterable has {self._stated_total} {'samples' if self.route.batch_size else 'batches'}"
+            f", but it gave {found} in epoch {self.start.epoch}. Correct its __len__, or remove it."
+        )
 
     def _epochs_before(self) -> int:
         """The positions that earlier epochs took of an endless run."""
@@ -173,9 +199,7 @@ class GeneratorPlanner(PhasedPlanner):
         )
 
     def count_steps(self) -> int | None:
-        if self.route.total is not None:
-            return self.share.steps
-        total = self._count_rows()
+        total = self.route.known_total or self._count_rows()
         return None if total is None else self.route.share(total, self.start.view).steps
 
     def awaited(self) -> list[Job]:

@@ -24,6 +24,7 @@ class Stage(IntEnum):
     SET_EPOCH = 12
     COLLATE = 13
     LOAD_MANY = 14
+    ITERATE = 15
 
 
 _pack = struct.Struct("<5Q").pack

@@ -83,6 +83,11 @@ class Route(Message, frozen=True, kw_only=True):
     def planners(self, context: Context) -> "Callable[[Start], Planner]":
         return partial(Planner, self, context)
 
+    @property
+    def known_total(self) -> int | None:
+        """The positions of every epoch, where that is known at the start."""
+        return self.total
+
     def share(self, total: int | None, view: View) -> RankShare:
         return RankShare(total, view, self.batch_size, drop_last=self.drop_last, cuts_batches=self.cuts_batches)
 

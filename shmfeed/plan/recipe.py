@@ -11,7 +11,7 @@ from shmfeed.plan import padding
 from shmfeed.plan.loader_traits import LoaderTraits
 from shmfeed.plan.window import WIDTH
 from shmfeed.sources.generated import Generated
-from shmfeed.sources.rows import Rows, rows
+from shmfeed.sources.rows import rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,8 +70,8 @@ class Recipe:
             raise UsageError("shuffle_window only has a meaning with shuffle=True. Leave it out.")
         if isinstance(self.source, Generated) and (self.shuffle or self.order):
             raise UsageError(
-                "A generator cannot be shuffled or ordered from outside. Pass shuffle=False and shuffle inside "
-                "it, or use shmfeed.files or shmfeed.batches."
+                "A generator or iterable cannot be shuffled or ordered from outside. Pass shuffle=False and shuffle "
+                "inside it, or use a source that can be indexed."
             )
         if self.order and self.whole and self.batch_size:
             raise UsageError(
@@ -88,7 +88,7 @@ class Recipe:
     @property
     def whole(self) -> bool:
         """Whether the source's items are whole batches."""
-        return not isinstance(self.source, Rows) or self.source.whole
+        return bool(self.source.whole)
 
     @property
     def lists_batches(self) -> bool:

@@ -1,6 +1,5 @@
 """What the first template finds out about the user's code, on copies, before any worker runs it."""
 
-from contextlib import suppress
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from shmfeed.batching.maker import Maker, Sizes
 from shmfeed.batching.makers import make_plan
 from shmfeed.batching.probing import OnCopy, refuse_cursors, trial_seconds
 from shmfeed.batching.samplers import SamplerOrder
-from shmfeed.errors import BudgetError, NeedsThreads, ShmfeedError
+from shmfeed.errors import BudgetError, NeedsThreads
 from shmfeed.linux import descriptors
 from shmfeed.plan.budget import Demand
 from shmfeed.plan.summary import Plan
@@ -48,14 +47,10 @@ def _examine(seconds: float, maker: Maker) -> Findings:
 def _epoch_effects(maker: Maker) -> dict[str, list[str]]:
     """What `set_epoch` changes, with its values in the first epochs, so that the caller's own calls are recognised."""
     states, sampler = [], maker.recipe.order if isinstance(maker.recipe.order, SamplerOrder) else None
-    is_told = any(hasattr(owner, "set_epoch") for owner in maker.code.told.values())
-    for epoch in range(EPOCHS_TRIED) if is_told or (sampler and sampler.told) else ():
-        with suppress(ShmfeedError):
-            if epoch:
-                maker.code.set_epoch(epoch, maker.guard)
+    for epoch in range(EPOCHS_TRIED) if maker.code.sets_epochs or (sampler and sampler.told) else ():
         if sampler:
             sampler.set_epoch(epoch)
-        states.append(snapshots.take(maker.code.roots, snapshots.THOROUGH))
+        states.append(maker.code.state_in_epoch(epoch, maker.guard))
     changed = {path for before, after in pairwise(states) for path in snapshots.changes(before, after)}
     return {path: [str(state[path].content) if path in state else "" for state in states] for path in changed}
 
@@ -64,7 +59,8 @@ def plan(maker: Maker, on_copy: OnCopy, settings: Settings, page_table_bytes: in
     """The plan, and whether the template itself may run the user's code."""
     summary = partial(make_plan, maker, page_table_bytes=page_table_bytes)
     if not maker.can_be_tried:
-        return summary(maker.measure(0)), False
+        effects = on_copy(_epoch_effects) if maker.code.sets_epochs else None
+        return summary(maker.measure(0), epoch_effects=effects or {}), False
     findings: Findings | None = on_copy(partial(_examine, trial_seconds(maker, settings.memory)))
     if findings is None:
         return summary(Sizes()), False

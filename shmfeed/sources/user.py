@@ -10,6 +10,7 @@ import numpy as np
 from shmfeed.errors import DataError, UsageError, name_of
 from shmfeed.formats.array import AnyArray, Array, Indices
 from shmfeed.sources.column import Column
+from shmfeed.sources.iterated import is_iterable, iterated
 from shmfeed.sources.rows import Rows
 from shmfeed.storage.files import StoredFiles, storage_failure
 from shmfeed.storage.paths import Listing, Paths, expand
@@ -154,23 +155,48 @@ def length_of(owner: Any) -> int | None:
         return None
 
 
+def _indexed_length(owner: Any) -> int | None:
+    getter: Any = getattr(owner, "__getitem__", None)
+    # A torch IterableDataset inherits one that only raises.
+    is_stub = getattr(getter, "__qualname__", None) == "Dataset.__getitem__" and getter.__module__.startswith("torch")
+    return None if getter is None or is_stub or isinstance(owner, str) else length_of(owner)
+
+
 def _indexed(owner: Any, kind: str) -> Rows:
     name = type(owner).__name__
     if isinstance(owner, type):
         raise UsageError(f"shmfeed.{kind} got the class {owner.__name__}. Pass an instance: {owner.__name__}(...).")
-    length = length_of(owner) if hasattr(owner, "__getitem__") and not isinstance(owner, str) else None
-    if length is None:
+    if (length := _indexed_length(owner)) is None:
         raise UsageError(
-            f"shmfeed.{kind} needs an object with __len__ and __getitem__, which this {name} lacks. "
-            "For something that can only be iterated, use shmfeed.generator(lambda: iter(that))."
+            f"shmfeed.{kind} needs an object with __len__ and __getitem__, which this {name} lacks. For one with "
+            "__iter__, use shmfeed.samples(that) if it yields single samples, and shmfeed.generator(lambda: that, "
+            "batched=True) if it yields batches."
         )
     hooked = (owner,) if any(hook(owner, which) for which in HOOKS) else ()
     items = (PandasItems if _is_pandas(owner) else Items)(owner, name, length)
     return Rows.of(Column.of([items]), kind=kind, hooked=hooked, whole=kind == "batches")
 
 
-def samples(obj: Any) -> Rows:
-    """An object whose `__getitem__` returns one sample: a torch Dataset, a Grain source, a list of paths."""
+def samples(obj: Any, shards: int | None = None, steps: int | None = None) -> Any:
+    """An object whose `__getitem__` returns one sample: a torch Dataset, a Grain source, a list of paths.
+
+    Or one that only iterates over samples, such as a torch IterableDataset, or a function that returns an iterator.
+
+    Args:
+        obj: The object or function.
+        shards: This many copies of an iterable run side by side, and torch's `get_worker_info()` tells each its own.
+        steps: An iterable is gone through once, and an epoch is its next `steps` batches.
+    """
+    has_options = shards is not None or steps is not None
+    if not isinstance(obj, type | str):
+        is_indexed = _indexed_length(obj) is not None
+        if (is_iterable(obj) and (has_options or not is_indexed)) or (callable(obj) and not is_indexed):
+            return iterated(obj, shards, steps)
+        if is_indexed and has_options:
+            raise UsageError(
+                f"shards and steps are for an iterable, but this {type(obj).__name__} is indexed, so all workers "
+                "share it and its length is known. Leave them out."
+            )
     return _indexed(obj, "samples")
 
 
