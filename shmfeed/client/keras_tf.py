@@ -55,4 +55,7 @@ def dataset(batches: Callable[[], Iterator[Any]], signature: Any) -> Any:
         flat = steps.map(lambda number: tuple(tf.numpy_function(step, [number], outputs)))
         return flat.take_while(lambda more, *_: tf.reshape(more, ())).map(shaped)
 
-    return tf.data.Dataset.from_tensors(0).flat_map(one_pass).prefetch(PREFETCH)
+    options = tf.data.Options()
+    # There is nothing to tune. The tuner's thread can also sleep through its iterator's end, which stalls the process.
+    options.autotune.enabled = False
+    return tf.data.Dataset.from_tensors(0).flat_map(one_pass).prefetch(PREFETCH).with_options(options)

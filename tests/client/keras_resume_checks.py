@@ -24,7 +24,7 @@ class OwnSteps(keras.Sequential):
         self(data[0], training=True)
         for _ in range(self.times):
             self.stepped.apply([ops.ones_like(weight) for weight in self.trainable_weights], self.trainable_weights)
-        return {}
+        return {"loss": ops.zeros(())}
 
 
 def build(kind):
