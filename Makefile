@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-heavy lint bench
+.PHONY: demo test test-heavy test-old-keras test-vision lint bench
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
@@ -11,6 +11,12 @@ test: .venv/.dev
 
 test-heavy: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile -m heavy
+
+test-old-keras: .venv/old-keras/.installed
+	.ci/old-keras
+
+test-vision: .venv/vision/.installed
+	.venv/vision/bin/pytest tests/vision
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -29,4 +35,12 @@ $(BIN)/pip:
 .venv/.bench: EXTRA := bench
 .venv/.demo .venv/.dev .venv/.bench: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[$(EXTRA)]"
+	touch $@
+
+# Environments of their own, for versions that cannot be installed beside those of .venv.
+.venv/old-keras/.installed: PACKAGES := --editable ".[tensorflow]" keras==3.8.0 tensorflow==2.18.0 tf-keras==2.18.0 jax==0.4.33
+.venv/vision/.installed: PACKAGES := --editable ".[images]" torch==2.14.1 torchvision==0.29.1
+.venv/old-keras/.installed .venv/vision/.installed: pyproject.toml Makefile
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile $(PACKAGES) psutil pytest pytest-timeout
 	touch $@
