@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from shmfeed.client import accelerate_gather
+from shmfeed.client import accelerate_gather, state
 from shmfeed.client.core import Convert, FeedCore
 from shmfeed.client.position import Position
 from shmfeed.client.share import Steps
@@ -56,15 +56,15 @@ def _processes_with_the_same_batch(accelerator: Any, trainer: Any) -> int:
 
 def next_pass(core: FeedCore, convert: Convert, accelerator: Any, trainer: Any = None) -> Iterator[Any]:
     """During which accelerate knows the last batch, to end an accumulation of gradients there."""
-    progress, state = Progress(core.info.identity["batch_size"]), accelerator.gradient_state
+    progress, gradients = Progress(core.info.identity["batch_size"]), accelerator.gradient_state
     if trainer:
         # It repeats each loss by its own setting, whatever the batch's size. It drops this after each evaluation.
         trainer.gather_function = _gather_for_trainer(trainer)
-    state._add_dataloader(progress)
+    gradients._add_dataloader(progress)
     try:
         yield from core.next_pass(lambda steps: _telling_the_last(convert(steps), progress))
     finally:
-        state._remove_dataloader(progress)
+        gradients._remove_dataloader(progress)
 
 
 def _gather_for_trainer(trainer: Any) -> Any:
@@ -95,6 +95,19 @@ def pass_from(core: FeedCore, convert: Convert, step: int) -> Iterator[Any]:
             received = after
 
     return core.next_pass(one_behind, from_step=step)
+
+
+def save(core: FeedCore) -> dict[str, Any]:
+    """For `save_state`."""
+    is_broken_off = core.bookmark.is_broken_off and core.share.view.world_size == 1
+    return core.share.save(core.bookmark.handed_out) | {"broken_off": is_broken_off}
+
+
+def load_epoch(core: FeedCore, saved: dict[str, Any]) -> None:
+    """For `load_state`. A script passes over a DataLoader's trained batches itself, so the step is left to it."""
+    # An epoch's number has a meaning in any pipeline.
+    epoch, is_broken_off = state.load(saved, identity={}).epoch, bool(saved.get("broken_off"))
+    core.bookmark.load(Position(epoch + 1 if is_broken_off else epoch), follows_break=is_broken_off)
 
 
 def find_step(core: FeedCore, batches: int, accumulated: int) -> Position:

@@ -10,8 +10,12 @@ class Caller(NamedTuple):
     function: str
     frame: FrameType | None
 
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
+
     def is_function(self, package: str, function: str) -> bool:
-        return self.function == function and self.module.partition(".")[0] == package
+        return (self.package, self.function) == (package, function)
 
     def instance_of(self, module: str, class_name: str) -> Any:
         """The caller's `self`, if that is of this class. A module that is not loaded has no instances."""

@@ -1,12 +1,14 @@
 """What a Feed and its adapters all stand on: this process's share, its bookmark, and passes over the epochs."""
 
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any, TypeAlias
 
-from shmfeed.client import state
+from shmfeed.client import lightning_frames, state
+from shmfeed.client.callers import caller
 from shmfeed.client.cursor import CursorPool
 from shmfeed.client.position import STEP_LIMIT, Bookmark, Position
 from shmfeed.client.ranks import RankRequest
@@ -101,18 +103,24 @@ class FeedCore:
             this = bookmark.begin_pass(several_ranks=self.share.view.world_size > 1, epoch_is_over=is_over)
         if from_step is not None:
             bookmark.skip(this, from_step, length=self.share.count() if self.info.known_length else STEP_LIMIT)
-        with closing(self.read(this.start, python_loop=python_loop)) as steps:
-            for batch, after in convert(steps):
-                bookmark.hand_out(this, after)
-                yield batch
-                del batch
+        try:
+            with closing(self.read(this.start, python_loop=python_loop)) as steps:
+                for batch, after in convert(steps):
+                    bookmark.hand_out(this, after)
+                    yield batch
+                    del batch
+        finally:
+            bookmark.close_pass(this)
         bookmark.end_pass(this)
+
+    def set_epoch(self, epoch: int) -> None:
+        if not hasattr(epoch, "__index__") or not 0 <= epoch < STEP_LIMIT:
+            raise UsageError(f"epoch must be a whole number from 0 up, but is {epoch!r}.")
+        # Fabric counts from 0 in each run, which would undo a resume.
+        if caller().package not in lightning_frames.PACKAGES:
+            self.bookmark.set_epoch(operator.index(epoch))
 
     def load(self, saved: dict[str, Any], *, steps_left: int | None = None) -> None:
         loaded = state.load(saved, self.info.identity)
         self.follow_group(for_trainer=True)
         self.bookmark.load(self.share.find(loaded), steps_left=steps_left)
-
-    def load_epoch(self, saved: dict[str, Any]) -> None:
-        """Go to the start of a saved position's epoch, which has a meaning in any pipeline."""
-        self.bookmark.load(Position(state.load(saved, {}).epoch))

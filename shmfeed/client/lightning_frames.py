@@ -3,7 +3,7 @@
 import sys
 from typing import Any, NamedTuple
 
-PACKAGES = ("lightning", "pytorch_lightning")
+PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 TRAINER_MODULES = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
 
 

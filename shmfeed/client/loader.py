@@ -6,7 +6,6 @@ no DataLoader. accelerate is told that this one is prepared, and its `skip_first
 to the feed. A DataLoader that anyone else makes from the sampler or the `collate_fn` raises.
 """
 
-import operator
 from collections.abc import Iterator
 from functools import partial
 from importlib import import_module
@@ -17,7 +16,6 @@ from shmfeed.client import accelerate_passes, accelerate_skip, lightning_frames
 from shmfeed.client.callers import Caller, caller
 from shmfeed.client.core import Convert, FeedCore
 from shmfeed.client.lightning_passes import LightningPasses
-from shmfeed.client.position import STEP_LIMIT
 from shmfeed.errors import UsageError
 
 
@@ -80,27 +78,23 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass that epoch. A position that was loaded within it still holds."""
-        if not hasattr(epoch, "__index__") or not 0 <= epoch < STEP_LIMIT:
-            raise UsageError(f"epoch must be a whole number from 0 up, but is {epoch!r}.")
-        # Fabric counts from 0 in each run, which would undo a resume.
-        if caller().module.startswith(lightning_frames.PACKAGES):
-            return
         if self._transformers_trainer():
             self._uncounted_epochs = self._uncounted_epochs if epoch else 0
             epoch += self._uncounted_epochs
-        self._core.bookmark.set_epoch(operator.index(epoch))
+        self._core.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch handed out, as small JSON data."""
         if trainer := lightning_frames.reading():
             return self._lightning.state(trainer)
+        if caller().is_function("accelerate", "save_accelerator_state"):
+            return accelerate_passes.save(self._core)
         return self._core.share.save(self._core.bookmark.handed_out)
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         """Make the next pass, or the next `fit`, go on from a saved position. The world size may differ."""
         if caller().is_function("accelerate", "load_accelerator_state") and not self._accelerator_keeps_steps():
-            # A script written for a DataLoader passes over the trained batches itself, and would lose as many again.
-            self._core.load_epoch(saved)
+            accelerate_passes.load_epoch(self._core, saved)
         else:
             self._core.load(saved)
 
@@ -153,7 +147,7 @@ class Loader:
             return accelerate_skip.StepSampler(self._core.length)
         from shmfeed.client.torch_samplers import FeedBatchSampler
 
-        return FeedBatchSampler(self._core, self.set_epoch)
+        return FeedBatchSampler(self._core)
 
     @property
     def sampler(self) -> Any:

@@ -55,6 +55,11 @@ class Pass:
     is_second_try: bool = False
     taken: int = 0
     complete: bool = False
+    is_closed: bool = False
+
+    @property
+    def is_peek(self) -> bool:
+        return self.taken <= 1 and not self.is_second_try
 
 
 class JoinedStart(NamedTuple):
@@ -84,13 +89,15 @@ class Bookmark:
         self.is_loaded = False
         #: The steps that were left there of the trainer's epoch, where what was loaded says so.
         self._steps_left: int | None = None
+        #: Whether it is the epoch after one that a loop had broken off.
+        self._follows_break = False
         #: The Keras fit that is under way, or was interrupted.
         self.unfinished_fit: Any = None
 
-    def load(self, at: Position, *, steps_left: int | None = None) -> None:
+    def load(self, at: Position, *, steps_left: int | None = None, follows_break: bool = False) -> None:
         """Make the next pass, or the next `fit`, go on from `at`."""
         self.note_trained(at, unfinished_fit=self.unfinished_fit)
-        self.is_loaded, self._steps_left = True, steps_left
+        self.is_loaded, self._steps_left, self._follows_break = True, steps_left, follows_break
 
     def change_share(self, convert: Callable[[Position], Position]) -> None:
         """Count in the steps of another share, in which `convert` finds the same rows."""
@@ -107,7 +114,14 @@ class Bookmark:
         """Whether the next pass starts in mid-epoch."""
         return self._pass is None and self.handed_out.is_mid_epoch
 
+    @property
+    def is_broken_off(self) -> bool:
+        """Whether a loop has left its pass in mid-epoch, so that a lone rank's next pass is the epoch after."""
+        last = self._pass
+        return last is not None and last.is_closed and not (last.complete or last.is_peek)
+
     def set_epoch(self, epoch: int) -> None:
+        self._follows_break = False
         if not (self.is_resuming and self.handed_out.epoch == epoch):
             self.handed_out, self._pass = Position(epoch), None
 
@@ -126,7 +140,7 @@ class Bookmark:
                 "Two passes in a row were left unfinished, so ranks could fall out of step, or never get "
                 "past this epoch. Choose the epoch yourself: call set_epoch(e) before each pass."
             )
-        elif several_ranks or (before.taken <= 1 and not before.is_second_try):
+        elif several_ranks or before.is_peek:
             this = Pass(before.start, is_second_try=True)
         else:
             this = Pass(before.start.next_epoch)
@@ -136,8 +150,9 @@ class Bookmark:
     def skip(self, this: Pass, steps: int, *, length: int) -> None:
         """Start a pass after so many steps of its epoch, of which a whole one has `length`."""
         epoch = this.start.epoch
-        # What was saved after an epoch's last batch says the next epoch, where the caller says the end of that one.
-        if steps == length and self.is_loaded and this.start == self.trained == Position(epoch) and epoch:
+        # What was saved once an epoch was over says the next one, where the caller counts the steps of that one.
+        is_at_loaded_edge = self.is_loaded and epoch > 0 and this.start == self.trained == Position(epoch)
+        if is_at_loaded_edge and (steps == length or (steps and self._follows_break)):
             epoch -= 1
         this.start = self.handed_out = Position(epoch, min(steps, length))
 
@@ -146,6 +161,9 @@ class Bookmark:
         this.taken += 1
         # One batch may be only a peek, also where it is the whole epoch.
         this.complete = after.epoch > this.start.epoch and this.taken > 1
+
+    def close_pass(self, this: Pass) -> None:
+        this.is_closed = True
 
     def end_pass(self, this: Pass) -> None:
         self.handed_out, this.complete = this.start.next_epoch, True

@@ -22,7 +22,8 @@ class FeedLoader(Loader):
         except (RuntimeError, TypeError) as error:
             raise UsageError(f'device={device!r} is no torch device, such as "cuda:0": {error}') from None
         # Fabric's wrapper has only what it copies from here.
-        vars(self).update(dataset=self.dataset, batch_size=self.batch_size, drop_last=self.drop_last)
+        for name in ("dataset", "batch_size", "drop_last", "sampler", "batch_sampler"):
+            vars(self)[name] = getattr(self, name, None)
 
     def __iter__(self) -> Iterator[Any]:
         return self._next_pass(self._as_tensors())

@@ -1,7 +1,6 @@
 """What `loader.sampler` and `loader.batch_sampler` are: they take `set_epoch`, and tell lengths and ranks."""
 
 import re
-from collections.abc import Callable
 from typing import NoReturn
 
 from torch.utils.data import DistributedSampler
@@ -22,8 +21,8 @@ class FeedSampler(DistributedSampler):  # type: ignore[misc]
 
     __iter__ = _refuse_indices
 
-    def __init__(self, core: FeedCore, set_epoch: Callable[[int], None]) -> None:
-        self._core, self.set_epoch = core, set_epoch
+    def __init__(self, core: FeedCore) -> None:
+        self._core, self.set_epoch = core, core.set_epoch
 
     @property
     def rank(self) -> int:
@@ -47,8 +46,8 @@ class FeedSampler(DistributedSampler):  # type: ignore[misc]
 class FeedBatchSampler:
     __iter__ = _refuse_indices
 
-    def __init__(self, core: FeedCore, set_epoch: Callable[[int], None]) -> None:
-        self._core, self.set_epoch, self.sampler = core, set_epoch, FeedSampler(core, set_epoch)
+    def __init__(self, core: FeedCore) -> None:
+        self._core, self.set_epoch, self.sampler = core, core.set_epoch, FeedSampler(core)
         self.batch_size, self.drop_last = core.info.identity["batch_size"], core.info.identity["drop_last"]
         # accelerate's name for repeating rows to fill the last batches.
         self.even_batches = False

@@ -167,14 +167,29 @@ def check_a_loaded_state_has_the_step_only_where_a_dataloader_would():
     for number, options in enumerate([{}, {"registered": True}, {"stateful": True}]):
         accelerator, loader = prepared(**options)
         loader.set_epoch(3)
-        list(islice(loader, 2))
+        batches = iter(loader)
+        next(batches), next(batches)
         accelerator.save_state(f"state-{number}")
+        batches.close()
         accelerator.wait_for_everyone()
         accelerator, loader = prepared(**options)
         accelerator.load_state(f"state-{number}")
         assert rows(loader) + rows(loader) == epochs(3, 4)[2 if options else 0 :]
         accelerator.load_state(f"state-{number}")
         assert rows(skip_first_batches(loader, 2)) + rows(loader) == epochs(3, 4)[2:]
+
+
+def check_alone_an_epoch_that_was_broken_off_is_finished_only_on_request():
+    accelerator = new_accelerator()
+    loader = accelerator.prepare(start().torch())
+    list(loader), list(islice(loader, 3))
+    accelerator.save_state("broken-off")
+    assert rows(loader) == epochs(2)
+    for skipped, expected in [(0, epochs(2, 3)), (3, epochs(1, 2)[3:])]:
+        accelerator = new_accelerator()
+        loader = accelerator.prepare(start().torch())
+        accelerator.load_state("broken-off")
+        assert rows(skip_first_batches(loader, skipped)) + rows(loader) == expected
 
 
 def check_together_what_cannot_be_honoured_is_refused():
@@ -264,7 +279,7 @@ def check_trainer_resumes_with_accumulation_and_a_prepared_loader():
     assert_resumes_from_each_checkpoint("accumulated", numbers, prepares=True, **options)
 
 
-def check_alone_trainer_resumes_a_source_of_unknown_length():
+def check_trainer_resumes_a_source_of_unknown_length():
     assert_resumes_from_each_checkpoint("unknown", of_unknown_length, max_steps=12, gradient_accumulation_steps=2)
 
 

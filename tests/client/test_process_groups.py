@@ -92,6 +92,14 @@ import lightning
 
 fabric = lightning.Fabric(accelerator="cpu", devices=2)
 check(int(os.environ.get("LOCAL_RANK", 0)), fabric.launch)
+feed = start(rank="auto")
+feed.load_state_dict(feed.state_dict() | {"epoch": 3, "position": 8})
+loader = fabric.setup_dataloaders(feed.torch())
+assert len(loader) == 3 and len(loader.dataset) == 23
+assert rows(loader) + rows(loader) == share(fabric.global_rank, 2, 3, 4)[1:]
+loader.sampler.set_epoch(7)
+assert rows(loader) == share(fabric.global_rank, 2, 7)
+assert 'rank="auto"' in refusal(lambda: list(fabric.setup_dataloaders(start().torch())))
 fabric.barrier()
 """
 JAX = """

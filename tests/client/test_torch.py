@@ -146,6 +146,68 @@ def test_the_copy_thread_chooses_its_device_before_it_enters_a_stream(monkeypatc
     assert calls[0] == ("set_device", "shmfeed-copy_0", torch.device("meta")) and calls[1][0] == "stream"
 
 
+def test_it_has_what_scripts_read_of_a_dataloader():
+    dataset = torch.utils.data.TensorDataset(torch.arange(23))
+    with shmfeed.start(shmfeed.Pipeline(shmfeed.samples(dataset), 4, shuffle=True), rank=1, world_size=2) as feed:
+        loader = feed.torch()
+        assert isinstance(loader, torch.utils.data.DataLoader) and not isinstance(feed, torch.utils.data.DataLoader)
+        assert loader.dataset is dataset and (loader.batch_size, loader.drop_last) == (4, False)
+        assert len(loader.batch_sampler) == len(loader) == 3 and loader.batch_sampler.batch_size == 4
+        assert len(loader.sampler) == sum(len(ids) for (ids,) in loader) == 11
+        assert (loader.sampler.rank, loader.sampler.num_replicas) == (1, 2)
+    with start(np.arange(23), order=lambda epoch, rng: range(9), shuffle=None) as feed:
+        assert len(feed.torch().sampler) == 9 and len(feed.torch().dataset) == 23
+
+
+def test_a_generator_has_a_dataset_with_no_false_length():
+    def batches():
+        return (np.arange(3) for _ in range(8))
+
+    with start(shmfeed.generator(batches), shuffle=False) as feed, pytest.raises(TypeError):
+        len(feed.torch().dataset)
+    with start(shmfeed.generator(batches, steps=5), shuffle=False) as feed:
+        assert len(feed.torch().dataset) == sum(map(len, feed.torch())) == 20
+
+
+def test_set_epoch_chooses_the_next_pass_and_keeps_a_loaded_step():
+    with shmfeed.start(shmfeed.Pipeline(np.arange(40), 4, shuffle=True), workers=0, rank=0, world_size=2) as feed:
+        loader = feed.torch()
+        # Passes that are left unfinished need it, with several ranks.
+        for epoch, owner in [(5, loader), (2, loader.sampler), (2, loader.batch_sampler.sampler), (3, loader)]:
+            owner.set_epoch(epoch)
+            assert values(islice(loader, 2)) == values(feed.epoch(epoch))[:2]
+        loader.load_state_dict(loader.state_dict())
+        loader.set_epoch(3)
+        assert values(loader) == values(feed.epoch(3, start=2)) and values(loader) == values(feed.epoch(4))
+        with pytest.raises(shmfeed.UsageError, match="whole number"):
+            loader.set_epoch(-1)
+
+
+def test_a_dataloader_made_from_its_attributes_raises():
+    with start(np.arange(8)) as feed:
+        loader = feed.torch()
+        for rebuilt in (
+            torch.utils.data.DataLoader(loader.dataset, 4, collate_fn=loader.collate_fn),
+            torch.utils.data.DataLoader(loader.dataset, 4, sampler=loader.sampler),
+            torch.utils.data.DataLoader(loader.dataset, batch_sampler=loader.batch_sampler),
+            torch.utils.data.DataLoader(loader),
+        ):
+            with pytest.raises(shmfeed.UsageError, match="DataLoader"):
+                list(rebuilt)
+
+
+def test_lightning_predicts_from_the_feed_itself():
+    lightning = pytest.importorskip("lightning")
+
+    class Model(lightning.LightningModule):
+        def forward(self, batch):
+            return batch
+
+    with start(np.arange(6), shuffle=False, map_batch=lambda x: -x) as feed:
+        predicted = lightning.Trainer(accelerator="cpu", logger=False).predict(Model(), feed.torch())
+    assert values(predicted) == [[0, -1, -2, -3], [-4, -5]]
+
+
 def test_lightning_trains_on_every_row_once_an_epoch_and_resumes(tmp_path):
     lightning = pytest.importorskip("lightning")
     seen, validated = [], []
