@@ -33,14 +33,15 @@ class FeedSampler(DistributedSampler):  # type: ignore[misc]
         return self._core.share_now(for_trainer=True).view.world_size
 
     def __len__(self) -> int:
-        """This rank's rows in an epoch, or its batches where those pass through whole."""
-        core, identity = self._core, self._core.info.identity
-        if not core.info.counts:
-            if identity["drop_last"] or identity["batch_size"] is None or core.info.replays:
-                return core.length() * core.info.unit
-            listed = re.match(r"\d+", str(identity["order"]))
-            return len(range(self.rank, int(listed[0]) if listed else identity["length"], self.num_replicas))
-        raise UnknownLengthError("This source's rows are not known before they are read. Count them in the loop.")
+        """This rank's rows in an epoch."""
+        info, identity = self._core.info, self._core.info.identity
+        if info.counts or identity["batch_size"] is None:
+            raise UnknownLengthError("This feed's rows are not known before they are read. Count them in the loop.")
+        if identity["drop_last"] or info.replays:
+            return self._core.length() * info.unit
+        # An order of the user's own is recorded with its count of rows first.
+        listed = re.match(r"\d+", str(identity["order"]))
+        return len(range(self.rank, int(listed[0]) if listed else identity["length"], self.num_replicas))
 
 
 class FeedBatchSampler:

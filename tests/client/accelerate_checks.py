@@ -219,6 +219,20 @@ def check_a_feed_of_arrays_is_refused_with_the_remedy():
             use()
 
 
+def from_dataloader(**options):
+    samples = [{"x": torch.tensor([float(row)]), "labels": row} for row in range(ROWS)]
+    return shmfeed.start(shmfeed.from_dataloader(DataLoader(samples, 4, **options)), workers=0, rank="auto")
+
+
+def check_the_feed_of_a_dataloader_is_prepared_as_it_is():
+    accelerator = new_accelerator()
+    feed = accelerator.prepare(from_dataloader())
+    assert isinstance(feed, DataLoader) and len(feed.dataset) == ROWS
+    for loader, first in [(skip_first_batches(feed, 2), 8 * WORLD), (feed, 0)]:
+        gathered = [accelerator.gather_for_metrics(batch["labels"]) for batch in loader]
+        assert torch.cat(gathered).tolist() == list(range(first, ROWS))
+
+
 # ---- transformers' Trainer
 
 
@@ -256,9 +270,9 @@ def numbers(length=ROWS, **options):
     return start({"x": x, "labels": np.arange(length)}, **options)
 
 
-def assert_resumes_from_each_checkpoint(folder, new_feed, **options):
+def assert_resumes_from_each_checkpoint(folder, new_loader, **options):
     def weights(checkpoint=None, **more):
-        trainer = new_trainer(new_feed().torch(), numbers(7).torch(), **options, **more)
+        trainer = new_trainer(new_loader(), numbers(7).torch(), **options, **more)
         trainer.train(checkpoint)
         trainer.accelerator.wait_for_everyone()
         return torch.cat([weight.ravel() for weight in trainer.model.parameters()]), trainer.state.global_step
@@ -271,16 +285,18 @@ def assert_resumes_from_each_checkpoint(folder, new_feed, **options):
 
 
 def check_trainer_resumes_to_the_same_weights():
-    assert_resumes_from_each_checkpoint("plain", numbers, num_train_epochs=2, eval_strategy="steps", eval_steps=4)
+    options = {"num_train_epochs": 2, "eval_strategy": "steps", "eval_steps": 4}
+    assert_resumes_from_each_checkpoint("plain", lambda: numbers().torch(), **options)
 
 
-def check_trainer_resumes_with_accumulation_and_a_prepared_loader():
+def check_trainer_resumes_the_prepared_feed_of_a_dataloader_with_accumulation():
     options = {"num_train_epochs": 3, "gradient_accumulation_steps": 4}
-    assert_resumes_from_each_checkpoint("accumulated", numbers, prepares=True, **options)
+    assert_resumes_from_each_checkpoint("accumulated", lambda: from_dataloader(shuffle=True), prepares=True, **options)
 
 
 def check_trainer_resumes_a_source_of_unknown_length():
-    assert_resumes_from_each_checkpoint("unknown", of_unknown_length, max_steps=12, gradient_accumulation_steps=2)
+    options = {"max_steps": 12, "gradient_accumulation_steps": 2}
+    assert_resumes_from_each_checkpoint("unknown", lambda: of_unknown_length().torch(), **options)
 
 
 def check_trainer_evaluates_and_predicts_each_row_once_in_order():

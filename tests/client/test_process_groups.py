@@ -147,6 +147,8 @@ def test_ranks_that_are_given_may_be_those_of_a_subgroup(tmp_path):
 
 
 LIGHTNING = """
+import dataclasses
+
 import lightning
 import torch
 
@@ -209,6 +211,12 @@ assert fit(start(), checkpoint="steps/step=4.ckpt").seen == share(rank, 2, 0, 1,
 
 Model.train_dataloader = lambda self: start().torch()
 assert fit(None, reload_dataloaders_every_n_epochs=1).seen == share(rank, 2, 0, 1, 2)
+
+# An IterableDataset may take its rank's share by itself.
+plain = shmfeed.from_dataloader(torch.utils.data.DataLoader(range(23), 4))
+unsure = dataclasses.replace(plain, traits=dataclasses.replace(plain.traits, may_divide_itself=True))
+assert 'rank="auto"' in refusal(lambda: fit(shmfeed.start(unsure, workers=0)))
+assert sum(map(len, fit(shmfeed.start(plain, workers=0), max_epochs=1).seen)) == 12 - rank
 
 assert fit(start(rank=0, world_size=1)).seen == share(0, 1, 0, 1, 2)
 assert fit(start(rank="auto"), devices=1).seen == share(0, 1, 0, 1, 2)
