@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import test_model
 import torch
+from datasets.distributed import split_dataset_by_node
 from torch.utils.data import DataLoader, IterableDataset, default_collate, get_worker_info
 from user_checks import batches_of, epochs_of, feed_of, joined
 
@@ -165,6 +166,14 @@ def test_a_streaming_dataset_keeps_its_own_split_and_is_never_cut_into_tokens():
     with pytest.raises(shmfeed.UserCodeError, match="comes from an IterableDataset"):
         batches_of(shmfeed.generator(lambda: iter(tokens)), 2, workers=0)
     assert len(joined(batches_of(shmfeed.generator(lambda: mixed.select_columns("id").iter(5)), 8), "id")) == 50
+
+
+def test_a_streaming_dataset_that_is_split_by_node_is_not_divided_again():
+    pipeline = shmfeed.Pipeline(shmfeed.samples(split_dataset_by_node(streaming(), 1, 2)), 8, shuffle=False, pad=0)
+    with pytest.raises(shmfeed.UsageError, match="rank=0, world_size=1"):
+        shmfeed.start(pipeline, workers=0, rank=1, world_size=2)
+    with shmfeed.start(pipeline, workers=0, rank=0, world_size=1) as feed:
+        assert len(joined(feed, "id")) == 25
 
 
 def sharded(chance, rows, width):

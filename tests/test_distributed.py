@@ -222,6 +222,9 @@ fit("odd batches", start(batch_size=3, rank="auto"))
 fit("steps together", start(rank=rank, world_size=2), together=3)
 uneven = [(rows[0][part], rows[1][part]) for part in np.split(np.arange({ROWS}), [8, 11, 19, 27, 45])]
 fit("whole batches", start(shmfeed.batches(uneven), None))
+fifths = [(rows[0][part], rows[1][part]) for part in np.array_split(np.arange({ROWS}), 5)]
+generated = shmfeed.generator(iter, shards=[fifths[:1], fifths[1:]], batched=True)
+fit("generator", shmfeed.start(shmfeed.Pipeline(generated, shuffle=False), workers=0))
 fit("one replica", start(rank=rank, world_size=2), mesh((1, 2 * devices), ["batch", "model"]))
 fit("batch axis last", start(rank="auto"), mesh((2, devices), ["model", "batch"]))
 fit("batch axis first", start(), mesh((2, devices), ["batch", "model"]))
@@ -249,7 +252,7 @@ def test_fit_under_a_keras_distribution_on_two_processes(tmp_path, offline, devi
     variables = {"KERAS_BACKEND": "jax", "JAX_NUM_CPU_DEVICES": str(devices)}
     run_together(tmp_path, *(([*command, rank], variables) for rank in range(2)))
     results = sorted(tmp_path.glob("*.npy"))
-    assert len(results) == 2 * 8
+    assert len(results) == 2 * 9
     for path in results:
         assert_each_row_once_an_epoch(path)
 

@@ -4,12 +4,14 @@ from contextlib import suppress
 from typing import Any
 
 from shmfeed.arena.layout import Sink
+from shmfeed.batching import self_dividing
 from shmfeed.batching.generators import Generators
 from shmfeed.batching.iterables import Iterables
 from shmfeed.batching.maker import Maker, Sizes, arrangement
 from shmfeed.batching.recutting import ChunkBatcher, GeneratorBatcher
 from shmfeed.errors import ShmfeedError
 from shmfeed.plan.generating import GeneratorRoute
+from shmfeed.plan.loader_traits import LoaderTraits
 from shmfeed.plan.planner import Route
 from shmfeed.plan.recipe import Recipe
 from shmfeed.plan.tasks import AnyWork, Generate, MakeBatches, Task
@@ -41,6 +43,12 @@ class GeneratorMaker(Maker):
         source = self.recipe.source
         shards = source.shards or []
         return {"length": source.steps, "keys": len(shards), "selection": None, "file_order": arrangement([shards])}
+
+    def traits(self) -> LoaderTraits:
+        source = self.recipe.source
+        # A trainer divides a generator with `steps` unasked.
+        is_doubtful = source.steps is None or not source.whole
+        return self_dividing.noted_in(super().traits(), source.function) if is_doubtful else super().traits()
 
     def warm_up(self, work: AnyWork | None = None) -> None:
         """A generator's items cannot be taken for a trial, so the maps are tried on the first that comes."""

@@ -21,6 +21,7 @@ from shmfeed.batching.seeding import Seeder
 from shmfeed.batching.user_code import UserCode
 from shmfeed.errors import ServerError, ShmfeedError
 from shmfeed.formats.array import AnyArray
+from shmfeed.plan.loader_traits import LoaderTraits
 from shmfeed.plan.planner import Route
 from shmfeed.plan.recipe import Recipe
 from shmfeed.plan.tasks import AnyWork, Done, JoinParts, MakeBatches, MakePart, Task, Usage
@@ -83,6 +84,10 @@ class Maker:
     def identity(self) -> dict[str, Any]:
         """What a saved position records of the source and its order."""
         raise NotImplementedError
+
+    def traits(self) -> LoaderTraits:
+        """Whether, and how, ranks may divide it."""
+        return self.recipe.loader or LoaderTraits()
 
     def first_rows(self, seconds: float) -> FirstRows:
         """Some of what the first batch is made of: at least one sample, and more for as long as that."""

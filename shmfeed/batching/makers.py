@@ -17,7 +17,6 @@ from shmfeed.batching.recutting import ItemBatcher, positions_in
 from shmfeed.batching.rows import IndexedBatcher, RowBatcher, WholeBatcher
 from shmfeed.errors import BudgetError, ShmfeedError
 from shmfeed.plan.items import ItemRoute
-from shmfeed.plan.loader_traits import LoaderTraits
 from shmfeed.plan.planner import Route
 from shmfeed.plan.reading import MAX_WINDOW, arrange
 from shmfeed.plan.recipe import Recipe
@@ -217,7 +216,7 @@ def make_plan(maker: Maker, sizes: Sizes, *, page_table_bytes: int = 0, **learnt
         "drops its last rows": recipe.drop_last and recipe.batch_size and (total is None or total % recipe.batch_size),
         "skips bad rows": recipe.on_error == "skip",
     }
-    loader = recipe.loader or LoaderTraits()
+    loader = maker.traits()
     info = Info(
         identity | maker.identity(),
         unit=recipe.batch_size or 1,

@@ -128,7 +128,8 @@ class Pass:
 
     def close(self) -> None:
         if close := getattr(self._iterator, "close", None) if not self.has_ended else None:
-            with self._turn(), suppress(Unlocated):
+            # No turn, which would seed: the garbage collector may call this in the midst of another's.
+            with torch_workers.reporting(self._info), suppress(Unlocated):
                 self._call(close)
         self.clone.close()
 

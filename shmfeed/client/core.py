@@ -65,7 +65,9 @@ class FeedCore:
     def length(self) -> int:
         """This rank's steps in a whole epoch."""
         if not self.info.known_length:
-            raise UnknownLengthError("A generator's length is unknown. Give shmfeed.generator(fn, steps=N) for one.")
+            raise UnknownLengthError(
+                "This source's length is unknown. Give steps=N to shmfeed.generator or shmfeed.samples for one."
+            )
         return self.share_now(for_trainer=True).count()
 
     # ---- Reading

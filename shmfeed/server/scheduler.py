@@ -264,7 +264,8 @@ class Scheduler:
                 if not self.plan.info.known_length and now > client.counting[stream] + self._timeout:
                     raise UsageError(
                         f"The generator has not ended after {self._timeout:g} s, so it may be endless. Give "
-                        "shmfeed.generator(fn, steps=N), or steps_per_epoch to fit, or a longer timeout."
+                        "steps=N to shmfeed.generator or shmfeed.samples, or steps_per_epoch to fit, or a longer "
+                        "timeout."
                     )
                 return
             client.notices.append(Answer(stream.number, steps))

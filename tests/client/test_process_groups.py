@@ -295,6 +295,21 @@ for before, after in ((2, 1), (1, 2)):
             in_first_epoch = name in [f"step={step}" for step in range(length)]
             expected = [[1] * 23, [2] * 23] if in_first_epoch else [[2] * 23]
             assert model.validated_at == expected, (before, name, reads_length, model.validated_at)
+
+def generated(generate, batch_size=None):
+    source = shmfeed.generator(generate, shards=np.split(np.arange(23), [3, 9]), batched=True)
+    return shmfeed.start(shmfeed.Pipeline(source, batch_size, shuffle=False), workers=0)
+
+for batch_size in (None, 4):
+    feed = generated(lambda rows: np.split(rows, range(4, len(rows), 4)), batch_size)
+    saver = ModelCheckpoint(f"{batch_size}", "{step}", save_top_k=-1, every_n_train_steps=1)
+    fit(model := Counting(), 2, callbacks=[saver])
+    assert model.validated_at == [[1] * 23, [2] * 23], model.validated_at
+    for after, step in ((1, 1), (2, 2)):
+        fit(model := Counting(), after, f"{batch_size}/step={step}.ckpt")
+        assert model.validated_at == [[1] * 23, [2] * 23], (batch_size, after, model.validated_at)
+feed = generated(lambda rows: [rows[rank::2]])
+assert "rank=0, world_size=1" in refusal(lambda: fit(Counting(), 2))
 with open(f"{rank}.json", "w") as file:
     json.dump("checked", file)
 torch.distributed.barrier()
