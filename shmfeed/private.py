@@ -8,9 +8,11 @@ from msgspec.structs import replace
 
 from shmfeed import launch
 from shmfeed.batching import snapshots
+from shmfeed.batching.samplers import SamplerOrder
 from shmfeed.batching.user_code import UserCode
 from shmfeed.changes import Changes
 from shmfeed.client import ranks
+from shmfeed.client.core import Originals
 from shmfeed.client.feed import Feed
 from shmfeed.client.supplier import Delivery, Supplier
 from shmfeed.comparing import require_same_first_batch
@@ -188,7 +190,8 @@ def start(
     else:
         raise UsageError("With workers=0 there is no server for others to connect to. Leave name out, or give workers.")
     try:
-        return Feed(supplier, view, supplier.close, rank, pipeline.dataset)
+        stated_epoch = pipeline.order.stated_epoch if isinstance(pipeline.order, SamplerOrder) else None
+        return Feed(supplier, view, supplier.close, rank, Originals(pipeline.dataset, stated_epoch))
     except BaseException:
         supplier.close()
         raise

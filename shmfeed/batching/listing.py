@@ -9,7 +9,7 @@ from xxhash import xxh3_64_hexdigest
 from shmfeed.batching.guard import Guard, Unlocated
 from shmfeed.batching.inputs import Inputs
 from shmfeed.batching.orders import ComputedOrder
-from shmfeed.batching.samplers import Passes, SamplerOrder
+from shmfeed.batching.samplers import SamplerEpochs, SamplerOrder
 from shmfeed.errors import SelectionError, UserCodeError
 from shmfeed.formats.array import AnyArray, Indices
 from shmfeed.plan.keys import Stage, derive
@@ -29,7 +29,7 @@ class ListedOrder(ComputedOrder):
 
     def __init__(self, recipe: Recipe, reading: Reading, guard: Guard, inputs: Inputs) -> None:
         super().__init__(recipe, reading, guard, inputs)
-        self._passes = Passes(recipe.order) if isinstance(recipe.order, SamplerOrder) else None
+        self._epochs = SamplerEpochs(recipe.order) if isinstance(recipe.order, SamplerOrder) else None
 
     def __len__(self) -> int:
         return self._length(self._first())
@@ -43,7 +43,7 @@ class ListedOrder(ComputedOrder):
         return to_indices(listed, len(self.rows))
 
     def _call(self, epoch: int) -> Any:
-        function = self._passes or self.recipe.order
+        function = self._epochs or self.recipe.order
         assert function is not None
         # Not the key that shmfeed.rng() has in this call, or the two would give the same numbers.
         rng = np.random.default_rng(derive(self.recipe.seed, Stage.ORDER, epoch, 1))
@@ -60,7 +60,7 @@ class ListedOrder(ComputedOrder):
 
     def listed(self, epoch: int) -> AnyArray:
         try:
-            while self._passes and (earlier := self._passes.due_before(epoch)) is not None:
+            while self._epochs and (earlier := self._epochs.due_before(epoch)) is not None:
                 self._call(earlier)
             order = self._to_array(self._call(epoch))
         except (Unlocated, SelectionError) as error:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -53,15 +54,20 @@ class SamplerOrder:
     arrange: Callable[[list[Any]], Any] = list
 
     def __call__(self, epoch: int, rng: np.random.Generator) -> Any:
-        passes = Passes(self)
-        while (earlier := passes.due_before(epoch)) is not None:
-            passes(earlier, rng)
-        return passes(epoch, rng)
+        epochs = SamplerEpochs(self)
+        while (earlier := epochs.due_before(epoch)) is not None:
+            epochs(earlier, rng)
+        return epochs(epoch, rng)
 
-    @property
+    @cached_property
     def told(self) -> list[Any]:
         """The samplers that are told of each epoch."""
         return [layer for layer in layers(self.sampler) if hasattr(layer, "set_epoch")]
+
+    def stated_epoch(self) -> int:
+        """What the caller has last given the sampler's own `set_epoch`, as far as that shows."""
+        epochs = (getattr(layer, "epoch", 0) for layer in self.told)
+        return max((epoch for epoch in epochs if isinstance(epoch, int)), default=0)
 
     def set_epoch(self, epoch: int) -> None:
         for layer in self.told:
@@ -82,7 +88,7 @@ class SamplerOrder:
         return keys
 
 
-class Passes:
+class SamplerEpochs:
     """One process's way through the epochs of a sampler."""
 
     def __init__(self, order: SamplerOrder) -> None:

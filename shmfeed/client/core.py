@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from shmfeed.client import lightning_frames, state
 from shmfeed.client.callers import caller
@@ -21,14 +21,23 @@ from shmfeed.protocol import View
 Convert: TypeAlias = Callable[[Steps], Iterator[tuple[Any, Position]]]
 
 
+class Originals(NamedTuple):
+    """What the caller still has of its pipeline, where the feed was started in this process."""
+
+    #: Its dataset or source.
+    dataset: object = None
+    #: Gives the epoch that it has last set on its DataLoader's own sampler.
+    stated_epoch: Callable[[], int] | None = None
+
+
 class FeedCore:
     """It keeps the server for as long as the Feed, an adapter or a pass refers to it."""
 
     def __init__(
-        self, supplier: Supplier, view: View, close: Callable[[], None], rank: int | str | None, dataset: object = None
+        self, supplier: Supplier, view: View, close: Callable[[], None], rank: int | str | None, originals: Originals
     ) -> None:
-        #: The user's dataset or source, where the feed was started in this process.
-        self.dataset = dataset
+        self.dataset, self._stated_epoch = originals
+        self._last_stated = 0
         self.supplier, self.info = supplier, supplier.info
         self._close = weakref.finalize(self, close)
         self._cursors, self._lock = CursorPool(supplier), threading.Lock()
@@ -100,6 +109,9 @@ class FeedCore:
         """One epoch, which the bookmark chooses at the first batch, and then follows."""
         self.follow_group()
         bookmark = self.bookmark
+        if self._stated_epoch and (stated := self._stated_epoch()) != self._last_stated:
+            self._last_stated = stated
+            bookmark.set_epoch(stated)
         is_over = from_step is None and bookmark.is_resuming and self.share.is_over(bookmark.handed_out)
         with self._lock:
             this = bookmark.begin_pass(several_ranks=self.share.view.world_size > 1, epoch_is_over=is_over)

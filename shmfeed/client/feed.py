@@ -9,7 +9,7 @@ from typing import Any
 from shmfeed import runtime
 from shmfeed.client import keras_frames, ranks
 from shmfeed.client.connection import Connection
-from shmfeed.client.core import FeedCore
+from shmfeed.client.core import FeedCore, Originals
 from shmfeed.client.lightning_passes import LightningPasses
 from shmfeed.client.loader import Loader
 from shmfeed.client.position import STEP_LIMIT, Position
@@ -30,10 +30,10 @@ class Feed(Loader):
         view: View,
         close: Callable[[], None],
         rank: int | str | None = 0,
-        dataset: object = None,
+        originals: Originals | None = None,
     ) -> None:
         """`view` is the share to start with, and `rank` the argument from which it was resolved."""
-        core, self.info = FeedCore(supplier, view, close, rank, dataset), supplier.info
+        core, self.info = FeedCore(supplier, view, close, rank, originals or Originals()), supplier.info
         super().__init__(core, LightningPasses(core))
 
     def __enter__(self) -> "Feed":

@@ -1,6 +1,7 @@
 """Reads a DataLoader's settings into a Pipeline."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from shmfeed.errors import UsageError, name_of
 from shmfeed.pipeline import Pipeline
 from shmfeed.plan.loader_traits import LoaderTraits
 from shmfeed.sources.column import Column
+from shmfeed.sources.iterated import as_a_dataloader_batches
 from shmfeed.sources.rows import Rows
 
 
@@ -28,29 +30,48 @@ def convert(loader: Any, seed: int | None) -> Pipeline:
     _refuse_other_kinds(loader)
     is_batched = loader.batch_sampler is not None
     collate = loader.collate_fn if is_batched else partial(_collate_alone, loader.collate_fn)
-    traits: dict[str, Any] = {"only_reads_samples": loader.collate_fn is default_collate}
+    make = partial(LoaderPipeline, seed=seed or 0, collate=collate)
+    traits = LoaderTraits(only_reads_samples=loader.collate_fn is default_collate)
     if isinstance(loader.dataset, IterableDataset):
-        raise NotImplementedError
+        return _of_iterable(loader, make, traits)
+    return _of_indexed(loader, make, traits, seed)
+
+
+def _of_iterable(loader: Any, make: Callable[..., Pipeline], traits: LoaderTraits) -> Pipeline:
+    source = as_a_dataloader_batches(
+        loader.dataset,
+        loader.batch_size or 1,
+        workers=loader.num_workers,
+        drop_last=loader.drop_last,
+        worker_init_fn=loader.worker_init_fn,
+        persistent_workers=loader.persistent_workers,
+    )
+    # That is what `datasets` notes in split_dataset_by_node.
+    if getattr(loader.dataset, "_distributed", None):
+        traits = traits.taking_its_own_share(f"The dataset {name_of(loader.dataset)}")
+    return make(source, shuffle=False, drop_last=loader.drop_last, traits=replace(traits, may_divide_itself=True))
+
+
+def _of_indexed(loader: Any, make: Callable[..., Pipeline], traits: LoaderTraits, seed: int | None) -> Pipeline:
     if not hasattr(loader.dataset, "__len__"):
         raise UsageError(f"The dataset {name_of(loader.dataset)} has no length. Give it a __len__.")
     if loader.num_workers and loader.worker_init_fn is not None:
-        traits |= {"worker_init_fn": loader.worker_init_fn, "workers": loader.num_workers}
-    arranged = arrangement(loader, has_seed=seed is not None)
-    if arranged.batch_size == 1 and not arranged.drop_last and loader.collate_fn is not default_collate:
-        traits["indivisible"] = (
-            "To give ranks equal steps, a last batch might get two samples, where this collate_fn expects one. "
-            "Give the loader drop_last=True, or a DistributedSampler."
+        traits = replace(traits, worker_init_fn=loader.worker_init_fn, workers=loader.num_workers)
+    if loader.batch_size == 1 and not loader.drop_last and loader.collate_fn is not default_collate:
+        traits = replace(
+            traits,
+            indivisible="To give ranks equal steps, a last batch might get two samples, where this collate_fn expects "
+            "one. Give the loader drop_last=True, or a DistributedSampler.",
         )
+    arranged = arrangement(loader, traits, has_seed=seed is not None)
     items = LoaderItems(loader, seed or 0, takes_lists=arranged.takes_lists)
-    return LoaderPipeline(
+    return make(
         Rows.of(Column.of([items]), kind="samples"),
         arranged.batch_size,
         shuffle=arranged.shuffle,
         order=arranged.order,
-        seed=seed or 0,
         drop_last=arranged.drop_last,
-        collate=collate,
-        traits=LoaderTraits(**traits | arranged.traits),
+        traits=arranged.traits,
     )
 
 

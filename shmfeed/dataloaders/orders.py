@@ -1,8 +1,8 @@
 """What a DataLoader's samplers come to: a Pipeline's batch size and order, and who may divide it among ranks."""
 
 import copy
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from shmfeed.batching import objects, samplers
 from shmfeed.batching.samplers import SamplerOrder
 from shmfeed.batching.seeding import Seeder
 from shmfeed.errors import UsageError, name_of
+from shmfeed.plan.loader_traits import LoaderTraits
 from shmfeed.plan.shares import RankShare
 from shmfeed.protocol import View
 
@@ -21,14 +22,13 @@ _NAMES_OF_WORLD_SIZE = ("num_replicas", "world_size", "num_processes")
 
 @dataclass(frozen=True)
 class Arrangement:
+    traits: LoaderTraits
     batch_size: int | None
     drop_last: bool = False
     shuffle: bool | None = None
     order: SamplerOrder | None = None
     #: Whether the dataset's brackets get all the indices of a batch at once.
     takes_lists: bool = False
-    #: Fields of `LoaderTraits`.
-    traits: dict[str, Any] = field(default_factory=dict)
 
 
 def _iterates_as(sampler: Any, kind: Any) -> bool:
@@ -40,20 +40,22 @@ def _is_plain_shuffle(sampler: Any, rows: int) -> bool:
     return is_random and len(sampler) == len(sampler.data_source) == rows
 
 
-def arrangement(loader: Any, *, has_seed: bool) -> Arrangement:
+def arrangement(loader: Any, traits: LoaderTraits, *, has_seed: bool) -> Arrangement:
     batches, rows = loader.batch_sampler, len(loader.dataset)
     if not _iterates_as(batches, BatchSampler):
-        return _listed(loader, loader.sampler if batches is None else batches, None, has_seed=has_seed)
+        return _listed(loader, traits, loader.sampler if batches is None else batches, None, has_seed=has_seed)
     sampler, size, drop_last = batches.sampler, batches.batch_size, batches.drop_last
     if _iterates_as(sampler, SequentialSampler) and len(sampler) == rows:
-        return Arrangement(size, drop_last, shuffle=False)
+        return Arrangement(traits, size, drop_last, shuffle=False)
     if _is_plain_shuffle(sampler, rows) and (has_seed or sampler.generator is None):
-        return Arrangement(size, drop_last, shuffle=True)
+        return Arrangement(traits, size, drop_last, shuffle=True)
     # Batches of one row cannot be made to divide evenly, except by the sampler's own repeats.
     if _iterates_as(sampler, DistributedSampler) and size > 1:
         order = _AllRanks(sampler, loader.dataset, arrange=partial(_dealt, sampler.num_replicas, size))
-        return Arrangement(size, drop_last, order=order, traits={"share": View(sampler.rank, sampler.num_replicas)})
-    return _listed(loader, sampler, batches, has_seed=has_seed)
+        return Arrangement(
+            replace(traits, share=View(sampler.rank, sampler.num_replicas)), size, drop_last, order=order
+        )
+    return _listed(loader, traits, sampler, batches, has_seed=has_seed)
 
 
 class _AllRanks(SamplerOrder):
@@ -74,40 +76,45 @@ def _dealt(ranks: int, batch_size: int, keys: list[int]) -> Any:
     return np.concatenate([by_rank.ravel(), *(tail[rank::ranks] for rank in range(ranks))])
 
 
-def _listed(loader: Any, sampler: Any, batches: Any, *, has_seed: bool) -> Arrangement:
+def _listed(loader: Any, traits: LoaderTraits, sampler: Any, batches: Any, *, has_seed: bool) -> Arrangement:
     """Any other sampler is asked itself. `batches` is the plain BatchSampler around it, if there is one."""
-    name = name_of(sampler)
-    if isinstance(sampler, Iterator):
-        raise UsageError(f"The sampler {name} can be iterated only once. Give the loader a list, or a Sampler.")
-    draws_once = loader.persistent_workers and loader.num_workers > 0
-    order = SamplerOrder(sampler, loader.dataset, loader.generator, draws_once)
-    traits: dict[str, Any] = {"sampler_keeps_seeds": not has_seed}
-    if _divides_itself(sampler):
-        traits = {"sampler_keeps_seeds": True, "share": View()}
-        traits["indivisible"] = (
-            f"The sampler {name} already takes this rank's share, so dividing it again would lose rows. "
-            "Leave rank and world_size out."
-        )
-    elif not has_seed and samplers.holds_generators(sampler):
-        traits["indivisible"] = (
-            f"The sampler {name} has a generator of its own, which may differ between ranks, so that they would lose "
-            "and repeat rows. Pass from_dataloader(loader, seed=N), with the same N in every rank."
-        )
-    first = _first_key(order)
-    is_list = isinstance(first, list) or getattr(first, "ndim", 0) == 1
-    is_batched = loader.batch_sampler is not None
-    lists_batches = is_batched and batches is None
-    indices = list(first) if lists_batches or (is_list and not is_batched) else [first]
-    if not all(hasattr(index, "__index__") for index in indices):
+    if isinstance(sampler, Iterator) and not hasattr(sampler, "__dict__"):
         raise UsageError(
-            f"The sampler {name} yields {first!r:.100}, but only whole numbers can be indices here. Put its keys in a "
-            "list that the dataset holds, and let it yield their places in that."
+            f"The sampler {name_of(sampler)} can be iterated only once. Give the loader a list, or a Sampler."
         )
+    order = SamplerOrder(sampler, loader.dataset, loader.generator, draws_once=loader.persistent_workers)
+    traits, first = _with_rules_for_ranks(traits, sampler, has_seed=has_seed), _first_key(order)
     if batches is not None:
-        return Arrangement(batches.batch_size, batches.drop_last, order=order, traits=traits)
-    if not is_batched and not is_list:
-        order = SamplerOrder(sampler, loader.dataset, loader.generator, draws_once, _each_alone)
-    return Arrangement(None, order=order, takes_lists=is_list and not is_batched, traits=traits)
+        _require_whole_numbers(sampler, first, [first])
+        return Arrangement(traits, batches.batch_size, batches.drop_last, order=order)
+    is_batched = loader.batch_sampler is not None
+    if is_batched or isinstance(first, list) or getattr(first, "ndim", 0) == 1:
+        _require_whole_numbers(sampler, first, first)
+        return Arrangement(traits, None, order=order, takes_lists=not is_batched)
+    _require_whole_numbers(sampler, first, [first])
+    return Arrangement(traits, None, order=replace(order, arrange=_each_alone))
+
+
+def _require_whole_numbers(sampler: Any, key: Any, indices: Any) -> None:
+    if not isinstance(indices, Iterable) or not all(hasattr(index, "__index__") for index in indices):
+        raise UsageError(
+            f"The sampler {name_of(sampler)} yields {key!r:.100}, but only whole numbers can be indices here. Put its "
+            "keys in a list that the dataset holds, and let it yield their places in that."
+        )
+
+
+def _with_rules_for_ranks(traits: LoaderTraits, sampler: Any, *, has_seed: bool) -> LoaderTraits:
+    who = f"The sampler {name_of(sampler)}"
+    if _divides_itself(sampler):
+        return replace(traits.taking_its_own_share(who), sampler_keeps_seeds=True)
+    if has_seed or not samplers.holds_generators(sampler):
+        return traits
+    return replace(
+        traits,
+        sampler_keeps_seeds=True,
+        indivisible=f"{who} has a generator of its own, which may differ between ranks, so that they would lose and "
+        "repeat rows. Pass from_dataloader(loader, seed=N), with the same N in every rank.",
+    )
 
 
 def _each_alone(keys: list[Any]) -> list[list[Any]]:

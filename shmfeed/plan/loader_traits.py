@@ -1,6 +1,6 @@
 """What a pipeline that stands for a torch DataLoader has of its own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shmfeed.protocol import View
@@ -20,3 +20,7 @@ class LoaderTraits:
     worker_init_fn: Any = None
     #: How many workers that function expects.
     workers: int | None = None
+
+    def taking_its_own_share(self, who: str) -> "LoaderTraits":
+        why = f"{who} already takes this rank's share, so dividing it again would lose rows."
+        return replace(self, share=View(), indivisible=f"{why} Leave rank and world_size out.")
