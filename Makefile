@@ -24,8 +24,9 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.bench
+bench: .venv/.bench .venv/vision/.installed
 	$(BIN)/python -m benchmarks
+	.venv/vision/bin/python -m benchmarks dataloader-images
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -16,13 +16,14 @@ from pathlib import Path
 import shmfeed
 from benchmarks.suite import BENCHMARKS, Table, options
 
-MODULES = ["contiguous", "user_code", "forks", "formats", "sharing", "faults", "interfaces", "matrix"]
+MODULES = ["contiguous", "user_code", "forks", "dataloaders", "formats", "sharing", "faults", "interfaces", "matrix"]
+ONLY_BY_NAME = ["soak", "dataloader-images"]
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)} (default: all but soak)")
+    add("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)} (default: all but {ONLY_BY_NAME})")
     add("--quick", action="store_true", help="tiny data and runs: checks the suite, and measures nothing")
     add("--runs", type=int, help="timed runs of each contestant (default: 3, or 1 with --quick)")
     add("--only", action="append", default=[], metavar="CONTESTANT", help="part of a name; may be repeated")
@@ -83,7 +84,7 @@ def main() -> int:
         os.environ["SHMFEED_RUNTIME_DIR"] = runtime
         os.environ["SHMFEED_CACHE"] = str(options.data / "cache")
         os.environ["BENCHMARK_LOG"] = str(options.data / "contestants.log")
-        for name in arguments.names or [name for name in BENCHMARKS if name != "soak"]:
+        for name in arguments.names or [name for name in BENCHMARKS if name not in ONLY_BY_NAME]:
             path = results / f"{name}.json"
             if not arguments.saved:
                 succeeded &= run(name, path)

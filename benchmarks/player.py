@@ -88,7 +88,7 @@ class Player:
         else:
             # Frameworks import these if they can, which doubles the time that they take to start.
             unused = {"jax", "keras", "matplotlib", "pandas", "sklearn"}
-            unused -= {"keras", backend} if "keras" in imports else set()
+            unused -= {*imports, backend} if "keras" in imports else set(imports)
             with open(os.environ["BENCHMARK_LOG"], "a") as log:
                 child = subprocess.Popen(
                     [sys.executable, "-m", __name__, str(theirs.fileno()), *imports],

@@ -8,7 +8,7 @@ import itertools
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -45,8 +45,8 @@ class Score:
 
 def touch(batch: Any) -> None:
     """Reads a byte of every page, so that nobody wins by handing over memory that is not yet mapped."""
-    if isinstance(batch, tuple | list):
-        for part in batch:
+    if isinstance(batch, tuple | list | Mapping):
+        for part in batch.values() if isinstance(batch, Mapping) else batch:
             touch(part)
     else:
         array = np.asarray(batch)

@@ -36,7 +36,9 @@ def train(feed, checkpoints):
 
     transformers.set_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=len(make_tokenizer()), **sizes))
+    model = transformers.BertForSequenceClassification(
+        transformers.BertConfig(vocab_size=len(make_tokenizer()), **sizes)
+    )
     arguments = transformers.TrainingArguments(
         checkpoints,
         per_device_train_batch_size=BATCH_SIZE,
