@@ -9,8 +9,10 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count, islice, pairwise, zip_longest
 from types import ModuleType
+from typing import NamedTuple
 
 import cloudpickle
 import h5py
@@ -302,6 +304,53 @@ def endless_generator(chance, rows, width):
     return Source(made, items, whole=True, generated=True, endless=True, options={"batch_size": None})
 
 
+class Sentence(NamedTuple):
+    fields: dict
+    tokens: np.ndarray
+    labels: np.ndarray
+
+
+PADS = {"tokens": 1, "labels": -100}
+
+
+def tokens_of(ids):
+    """Their number follows from the id."""
+    first = int(np.ravel(ids)[0])
+    return np.arange(first % 4 + 1) + first + 2
+
+
+def with_tokens(form, before, fields):
+    fields = before(fields) if before else fields
+    ragged = {"tokens": tokens_of(fields["id"]), "labels": -tokens_of(fields["id"])}
+    return Sentence(fields, **ragged) if form is Sentence else fields | ragged
+
+
+def on_fields(function, fields, tokens, labels):
+    return Sentence(function(fields), tokens, labels)
+
+
+def collate(samples):
+    """Its list has an array for each sample. It then spoils the samples, which no later batch may show."""
+    types = {"text": object, "huge": "u8"}
+    batch = {key: np.array([each[key] for each in samples], types.get(key)) for key in sorted(samples[0])}
+    for sample in samples:
+        sample["x"][...] = -1
+    return batch | {"listed": [tokens_of(ids) for ids in batch["id"]]}
+
+
+def choose_form(chance, maps):
+    """The type of a batch, and the maps with the options that make it."""
+    form, before, after = chance.choice([dict, Sentence]), maps.get("map_sample"), maps.get("map_batch")
+    match chance.choice(["stacked", "stacked", "padded", "padded", "collated"]):
+        case "padded":
+            pad = chance.choice([PADS, Sentence(0, **PADS)]) if form is Sentence else PADS
+            after = partial(on_fields, after) if after and form is Sentence else after
+            return form, {"map_sample": partial(with_tokens, form, before), "map_batch": after, "pad": pad}
+        case "collated":
+            return dict, maps | {"collate": collate}
+    return dict, maps
+
+
 @dataclass
 class Case:
     pipeline: shmfeed.Pipeline
@@ -315,8 +364,34 @@ class Case:
     added: int
     #: For an epoch, the ids at each index of the pipeline's source. None where a batch's rows have no index.
     indexed: Callable[[int], list[list[int]]] | None
+    form: type
+
+    @property
+    def cuts_batches(self):
+        return self.made.cuts_batches or self.pipeline.lists_batches
+
+    def opened(self, batch):
+        """Its arrays, in one dict."""
+        assert type(batch) is self.form
+        if self.form is Sentence:
+            return batch.fields | {"tokens": batch.tokens, "labels": batch.labels}
+        if self.pipeline.collate:
+            assert type(batch["listed"]) is list
+            return dict(enumerate(batch.pop("listed"))) | batch
+        return batch
+
+    def check_tokens(self, batch):
+        tokens = [tokens_of(ids).tolist() for ids in batch["id"]]
+        if self.pipeline.collate:
+            assert [values.tolist() for key, values in batch.items() if isinstance(key, int)] == tokens
+        if self.pipeline.pad:
+            width = max(map(len, tokens))
+            for key, sign in {"tokens": 1, "labels": -1}.items():
+                expected = [[sign * token for token in row] + [PADS[key]] * (width - len(row)) for row in tokens]
+                assert batch[key].tolist() == expected
 
     def check_fields(self, batch, epoch):
+        self.check_tokens(batch)
         ids = batch["id"]
         for key, expected in {"epoch": epoch, "told": epoch, "sum_of_told": sum(range(epoch + 1))}.items():
             assert key not in batch or (batch[key] == expected).all(), key
@@ -350,6 +425,20 @@ def choose_rows(chance, made, rows):
     return source[chosen], everything[chosen]
 
 
+def choose_order(chance, rows):
+    """The options of an `order` that repeats rows, and lists either those or batches of uneven sizes."""
+
+    def of_rows(epoch, rng):
+        return (np.arange(rows + 3) * 5 + epoch) % rows
+
+    def of_batches(epoch, rng):
+        return [of_rows(epoch, rng)[places].tolist() for places in batches]
+
+    batches = pieces(chance, rows + 3)
+    orders = [{"order": of_rows}, {"order": of_batches, "batch_size": None}, {"order": of_batches, "batch_size": None}]
+    return {"shuffle": None} | chance.choice(orders)
+
+
 def add_one(fields):
     fields["x"] += 1
     return fields
@@ -373,12 +462,13 @@ def random_case(chance):
     source, items = made.source, made.items
     if made.selectable:
         source, ids = choose_rows(chance, made, rows)
-        listed = chance.random() < 0.2
+        listed = chance.random() < 0.4
         if listed:
-            options |= {"shuffle": None, "order": lambda epoch, rng: (np.arange(len(ids) + 3) * 5 + epoch) % len(ids)}
+            options |= choose_order(chance, len(ids))
 
         def items(epoch):
-            return (ids[options["order"](epoch, None)] if listed else ids)[:, None].tolist()
+            chosen = options["order"](epoch, None) if listed else range(len(ids))
+            return [np.ravel(ids[entry]).tolist() for entry in chosen]
 
     if not options["shuffle"]:
         options["shuffle_window"] = None
@@ -394,7 +484,8 @@ def random_case(chance):
 
     options["drop_last"] &= len(positions(0)) >= (options["batch_size"] or 1)
     ordered = not options["shuffle"] and not (made.mixes_itself and options["batch_size"])
-    pipeline = shmfeed.Pipeline(source, **options, **maps)
+    form, batching = choose_form(chance, maps)
+    pipeline = shmfeed.Pipeline(source, **options, **batching)
     has_indices = made.selectable or (options["batch_size"] is None and not made.generated)
     added = int(add_one in maps.values())
-    return Case(pipeline, made, width, positions, ordered, added, indexed if has_indices else None)
+    return Case(pipeline, made, width, positions, ordered, added, indexed if has_indices else None, form)

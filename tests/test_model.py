@@ -38,7 +38,11 @@ def shares(total, base, unit, world_size, drop_last):
 
 
 class Piece(NamedTuple):
-    ids: list[int]
+    """One rank's part of the batches that end an epoch."""
+
+    start: int
+    rank: int
+    world_size: int
 
 
 def pieces(batches, start, world_size):
@@ -47,8 +51,8 @@ def pieces(batches, start, world_size):
     while sum(map(len, cut)) < world_size:
         largest = max(cut, key=lambda parts: sum(map(len, parts)) / len(parts))
         largest[:] = np.array_split(np.concatenate(largest), len(largest) + 1)
-    found = [Piece(list(ids)) for parts in cut for ids in parts]
-    return found if all(piece.ids for piece in found) else None
+    found = [list(ids) for parts in cut for ids in parts]
+    return found if all(found) else None
 
 
 def contents(batch):
@@ -65,12 +69,11 @@ def first_ids(batch):
 class Compared:
     """A feed, and one with `workers=0` that is asked for the same things and must give the same answers."""
 
-    def __init__(self, feed, oracle):
-        self.feed, self.oracle = feed, oracle
+    def __init__(self, feed, oracle, case):
+        self.feed, self.oracle, self.opened = feed, oracle, case.opened
 
-    @staticmethod
-    def _alike(batches, expected):
-        for batch, other in zip_longest(batches, expected, fillvalue={}):
+    def _alike(self, batches, expected):
+        for batch, other in zip_longest(map(self.opened, batches), map(self.opened, expected), fillvalue={}):
             assert contents(batch) == contents(other)
             yield batch
 
@@ -106,8 +109,9 @@ class Model:
         tail = (self.total - base) % world_size
         if pipeline.batch_size is not None or pipeline.drop_last or not tail:
             return shares(self.total, base, self.unit, world_size, pipeline.drop_last)
-        if not case.made.cuts_batches or not (last := pieces(case.positions(0), self.total - tail, world_size)):
+        if not case.cuts_batches or not pieces(case.positions(0), self.total - tail, world_size):
             return None
+        last = [Piece(self.total - tail, rank, world_size) for rank in range(world_size)]
         return [*(shares(self.total - tail, base, 1, world_size, False) or []), last]
 
     def check(self, batch, epoch, positions):
@@ -116,7 +120,8 @@ class Model:
         drawn = [batch[key].reshape(len(ids), -1)[:, 0] for key in ("noise", "twins") if key in batch]
         rows = list(zip(ids.tolist(), *(values.tolist() for values in drawn), strict=True))
         if isinstance(positions, Piece):
-            assert ids.tolist() == positions.ids
+            start, rank, world_size = positions
+            assert ids.tolist() == pieces(self.case.positions(epoch), start, world_size)[rank]
             return
         contents = [rows] if self.case.pipeline.batch_size is None else [[row] for row in rows]
         for position, content in zip(positions, contents, strict=True):
@@ -125,7 +130,8 @@ class Model:
     def check_epochs(self):
         for epoch, seen in self.seen.items():
             expected = self.case.positions(epoch)
-            got = {position: sorted(row[0] for row in content) for position, content in seen.items()}
+            arrange = sorted if self.case.made.mixes_itself else list
+            got = {position: arrange(row[0] for row in content) for position, content in seen.items()}
             if self.case.ordered:
                 assert got == {position: expected[position] for position in got}
             assert Counter(map(tuple, got.values())) <= Counter(map(tuple, expected))
@@ -205,7 +211,7 @@ class Consumer:
         rank, feed = self.chance.choice(list(self.feeds.items()))
         epoch, step = self.chance.randint(0, self.epoch + 2), self.chance.randrange(len(steps))
         share = {"rank": rank, "world_size": self.world_size}
-        batch = case.pipeline.batch(epoch, step, **share)
+        batch = case.opened(case.pipeline.batch(epoch, step, **share))
         assert contents(batch) == contents(next(feed.epoch(epoch, step)))
         if case.indexed is None:
             with pytest.raises(shmfeed.UsageError, match="have no index"):
@@ -280,7 +286,7 @@ def open_feeds(chance, case, world_size, stack):
         stack.enter_context(patch.object(LocalSupplier, "shared", True))
     for rank, feed in feeds.items():
         oracle = stack.enter_context(shmfeed.start(case.pipeline, workers=0, rank=rank, world_size=world_size))
-        feeds[rank] = Compared(feed, oracle)
+        feeds[rank] = Compared(feed, oracle, case)
     return feeds
 
 
