@@ -49,25 +49,34 @@ class ItemBatcher(Batcher):
         return listed if end - start == 1 else f"the batch of {listed} and others"
 
     def gather(self, epoch: int, start: int, end: int, sink: Sink | None = None) -> Gathered | None:
+        def where(row: int) -> str:
+            return self.describe(epoch, start + row, start + row + 1)
+
+        parts, order = self._mixed(epoch, start, end) if self.recipe.shuffle else (self._consecutive(start, end), None)
         try:
-            batch = self._mixed(epoch, start, end) if self.recipe.shuffle else self._consecutive(start, end)
+            batch = collate.join(parts, self.recipe.pad)
         except Unusable as error:
-            raise Unlocated(error).at("Batching", self.describe(epoch, start, end)) from None
-        return self.map_rows(batch, epoch, start, lambda row: self.describe(epoch, start + row, start + row + 1), sink)
+            if self.recipe.map_sample is None and self.recipe.collate is None:
+                raise Unlocated(error).at("Batching", self.describe(epoch, start, end)) from None
+            # Rows that do not fit together are what those two are there for.
+            rows = [part.take(row).value() for part in map(self.writable, parts) for row in range(part.rows() or 0)]
+            rows = rows if order is None else [rows[place] for place in order]
+            return self.stack(len(rows), epoch, lambda row: (start + row, rows[row]), where, sink)
+        return self.map_rows(batch if order is None else batch.take(order), epoch, start, where, sink)
 
-    def _consecutive(self, start: int, end: int) -> Batch:
+    def _consecutive(self, start: int, end: int) -> list[Batch]:
         phases = phases_over(self._inputs.phases, start, end)
-        parts = [self._rows(phase, 0, slice(max(start - phase.start, 0), end - phase.start)) for phase in phases]
-        return collate.join(parts, self.recipe.pad)
+        return [self._rows(phase, 0, slice(max(start - phase.start, 0), end - phase.start)) for phase in phases]
 
-    def _mixed(self, epoch: int, start: int, end: int) -> Batch:
+    def _mixed(self, epoch: int, start: int, end: int) -> tuple[list[Batch], Indices]:
+        """The rows from each item, and the order in which to take them once they are joined."""
         parts, places = [], list[Indices]()
         for phase, owners, rows in self._mixer.spans(self._inputs.phases, epoch, start, end):
             order = owners.argsort(kind="stable")
             places.append(order + sum(map(len, places)))
             groups = np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)
             parts += [self._rows(phase, owners[group[0]], rows[group]) for group in groups]
-        return collate.join(parts, self.recipe.pad).take(np.concatenate(places).argsort())
+        return parts, np.concatenate(places).argsort()
 
     def _rows(self, phase: Phase, owner: int, rows: Any) -> Batch:
         item = self._inputs.batches(phase.blocks[owner])[phase.item]
