@@ -5,6 +5,11 @@ from importlib import import_module
 from typing import Any
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+#: How to give up indexing. Samples that went through `generator` would be cut along their first axis.
+ITERATE_INSTEAD = (
+    "make it anew in a function that yields its items, with shuffle=False: shmfeed.generator(fn) for batches, or "
+    "shmfeed.samples(fn) for single samples"
+)
 
 
 def printable(text: str) -> str:
@@ -14,6 +19,12 @@ def printable(text: str) -> str:
 
 def name_of(code: object) -> str:
     return getattr(code, "__name__", type(code).__name__)
+
+
+def remedy_for_a_loader(found: object) -> str | None:
+    """Advice for any other object would have a DataLoader's batches taken for samples."""
+    is_loader = any(base.__name__ == "DataLoader" for base in type(found).__mro__)
+    return "For a torch DataLoader, write shmfeed.start(shmfeed.from_dataloader(loader))." if is_loader else None
 
 
 class ShmfeedError(Exception):

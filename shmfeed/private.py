@@ -16,13 +16,14 @@ from shmfeed.client.core import Originals
 from shmfeed.client.feed import Feed
 from shmfeed.client.supplier import Delivery, Supplier
 from shmfeed.comparing import require_same_first_batch
-from shmfeed.errors import ForkError, ShmfeedError, UsageError
+from shmfeed.errors import ForkError, ShmfeedError, UsageError, remedy_for_a_loader
 from shmfeed.local import LocalSupplier, undo_hooks
 from shmfeed.plan.recipe import Recipe, whole_number
 from shmfeed.processes import shipping
 from shmfeed.processes.control import Settings, loaded_frameworks
 from shmfeed.processes.portable import is_portable
 from shmfeed.protocol import Stats, View
+from shmfeed.sources.generated import Generated
 
 # Another thread may have held a lock at just the moment of a fork.
 FORK_TRIES = 2
@@ -173,10 +174,9 @@ def start(
         world_size: The number of ranks.
     """
     if not isinstance(pipeline, Recipe):
-        raise UsageError(
-            f"start takes a Pipeline, but got a {type(pipeline).__name__}. "
-            "Wrap a source: shmfeed.Pipeline(source, batch_size, shuffle=True)."
-        )
+        wrap = f"Wrap a source: shmfeed.Pipeline(source, batch_size, shuffle={not isinstance(pipeline, Generated)})."
+        remedy = remedy_for_a_loader(pipeline) or wrap
+        raise UsageError(f"start takes a Pipeline, but got a {type(pipeline).__name__}. {remedy}")
     if loader := pipeline.loader:
         workers = loader.workers if workers is None else workers
         if loader.share and rank is None and world_size is None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from shmfeed.batching import snapshots
 from shmfeed.batching.guard import Guard, Unlocated
-from shmfeed.errors import UsageError
+from shmfeed.errors import ITERATE_INSTEAD, UsageError
 from shmfeed.plan.keys import Stage
 from shmfeed.sources.user import Items
 
@@ -47,7 +47,7 @@ def refusal(items: Items, evidence: str) -> UsageError:
     return UsageError(
         f"{items.label} walks a cursor of its own, or reorders itself as it is read: {evidence}. Each worker has a "
         "copy of it, so rows would be repeated and lost. Follow the index, move any reshuffle into on_epoch_end, "
-        "or wrap it in shmfeed.generator."
+        f"or {ITERATE_INSTEAD}."
     )
 
 

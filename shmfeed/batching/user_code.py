@@ -7,7 +7,7 @@ from typing import Any
 from shmfeed.batching import objects, snapshots
 from shmfeed.batching.cloning import Clone
 from shmfeed.batching.guard import Guard, Unlocated
-from shmfeed.errors import ShmfeedError, UsageError, UserCodeError
+from shmfeed.errors import ITERATE_INSTEAD, ShmfeedError, UsageError, UserCodeError
 from shmfeed.plan.keys import Stage
 from shmfeed.plan.recipe import Recipe
 from shmfeed.sources import user
@@ -56,7 +56,8 @@ class UserCode:
                 if isinstance(part, GeneratorType):
                     raise UsageError(
                         f"{name}{step} draws from a generator object, of which each worker would have a copy. Make it "
-                        "inside the function that uses it, as in shmfeed.generator(lambda: gen(args))."
+                        "inside the function that uses it, as in shmfeed.generator(lambda: gen(args)) for batches, or "
+                        "shmfeed.samples(lambda: gen(args)) for single samples."
                     )
 
     def enter_epoch(self, epoch: int, guard: Guard) -> None:
@@ -102,5 +103,5 @@ class UserCode:
             if (length := items.length_now()) != len(items):
                 raise UserCodeError(
                     f"The length of {items.label} changed from {len(items)} to {length} before epoch {epoch}. "
-                    "Keep it the same in every epoch, or use shmfeed.generator."
+                    f"Keep it the same in every epoch, or {ITERATE_INSTEAD}."
                 )

@@ -84,9 +84,10 @@ def _collate_alone(collate_fn: Any, samples: list[Any]) -> Any:
 def _refuse_other_kinds(loader: Any) -> None:
     name = type(loader).__name__
     if not isinstance(loader, DataLoader):
+        can_shuffle = not isinstance(loader, IterableDataset)
         raise UsageError(
             f"from_dataloader takes a torch DataLoader, but got a {name}. For a dataset, write "
-            "shmfeed.Pipeline(shmfeed.samples(dataset), batch_size, shuffle=True)."
+            f"shmfeed.Pipeline(shmfeed.samples(dataset), batch_size, shuffle={can_shuffle})."
         )
     for method in ("__iter__", "_get_iterator"):
         # accelerate's wrapper names another class as its own.

@@ -63,5 +63,5 @@ class Tiled(FileArray):
         first, last = low - low % height, min(high + -high % height, len(self)) - 1
         return CorruptError(
             f"{self.label} has a corrupt chunk in rows {first} to {last}: {cause}. "
-            'Copy or write the file again, or pass on_error="skip" to train without them.'
+            'Copy or write the file again, or give the Pipeline on_error="skip" to train without them.'
         )

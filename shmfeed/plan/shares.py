@@ -28,8 +28,9 @@ class RankShare:
         if drop_last or total is None:
             self.tail = 0
         if self.tail and not self._has_rows and not cuts_batches:
+            first_remedy = "Set drop_last=True" if self.rounds or view.base else "Use fewer ranks"
             raise UsageError(
-                f"{left} whole batches do not divide among {view.world_size} ranks. Set drop_last=True, "
+                f"{left} whole batches do not divide among {view.world_size} ranks. {first_remedy}, "
                 "or a batch_size so that their rows can be divided."
             )
         if self._joins_tail and 0 < self.tail < view.world_size:
@@ -41,9 +42,10 @@ class RankShare:
             self.rounds, self.tail = self.rounds - 1, self.tail + self.round
         self.steps = self.rounds + bool(self.tail)
         if left and not self.steps and not view.base:
+            units, remedy = ("rows", "a smaller batch_size") if self._has_rows else ("batches", "fewer ranks")
             raise UsageError(
-                f"drop_last leaves no batch: an epoch has {left} rows, and a step takes {self.round}. "
-                "Use a smaller batch_size, or keep the last batch."
+                f"drop_last leaves no batch: an epoch has {left} {units}, and a step takes {self.round}. "
+                f"Use {remedy}, or keep the last batch."
             )
 
     def round_start(self, step: int) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from shmfeed.errors import DataError, UsageError, name_of
+from shmfeed.errors import DataError, UsageError, name_of, remedy_for_a_loader
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,10 +62,11 @@ def generator(
     `batched=True` states that its items are batches, where they look like single samples.
     """
     if isinstance(fn, Iterable) and not isinstance(fn, Iterator) and not callable(fn):
-        raise UsageError(
-            f"shmfeed.generator needs a function, but got a {type(fn).__name__}. If it yields single samples, write "
-            "shmfeed.samples(that). If it yields batches, write shmfeed.generator(lambda: that, batched=True)."
+        remedy = remedy_for_a_loader(fn) or (
+            "If it yields single samples, write shmfeed.samples(that). If it yields batches, write "
+            "shmfeed.generator(lambda: that, batched=True)."
         )
+        raise UsageError(f"shmfeed.generator needs a function, but got a {type(fn).__name__}. {remedy}")
     if isinstance(fn, Iterator) or not callable(fn):
         call = f"{fn.__name__}(args)" if inspect.isgenerator(fn) else "gen(args)"
         raise UsageError(

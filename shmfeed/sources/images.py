@@ -138,7 +138,7 @@ class Images(Array):
     def _unreadable(self, row: int, cause: str) -> DataError:
         return DataError(
             f"Cannot read the image {self.describe(row)}: {cause.rstrip('.')}. "
-            'Replace or remove it, or pass on_error="skip".'
+            'Replace or remove it, or give the Pipeline on_error="skip".'
         )
 
     @cached_property

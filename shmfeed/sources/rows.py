@@ -11,7 +11,7 @@ import numpy as np
 from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from shmfeed import nest
-from shmfeed.errors import DataError, UsageError
+from shmfeed.errors import DataError, UsageError, remedy_for_a_loader
 from shmfeed.formats import library, memmap
 from shmfeed.formats.array import AnyArray, Forgetful, InMemory
 from shmfeed.sources import selection
@@ -222,7 +222,7 @@ def _as_rows(leaf: Any, path: str) -> Rows:
         "Use shmfeed.arrays for files, np.asarray for a list of labels, a tuple to pair sources, and "
         "shmfeed.samples or shmfeed.batches for an object.",
     )
-    raise UsageError(f"A {type(leaf).__name__} is not a source of single rows. {remedy}")
+    raise UsageError(f"A {type(leaf).__name__} is not a source of single rows. {remedy_for_a_loader(leaf) or remedy}")
 
 
 def _check_pairing(columns: list[Column]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shmfeed.errors import DataError, UsageError, name_of
+from shmfeed.errors import DataError, UsageError, name_of, remedy_for_a_loader
 from shmfeed.formats.array import AnyArray, Array, Indices
 from shmfeed.sources.column import Column
 from shmfeed.sources.iterated import is_iterable, iterated
@@ -167,10 +167,12 @@ def _indexed(owner: Any, kind: str) -> Rows:
     if isinstance(owner, type):
         raise UsageError(f"shmfeed.{kind} got the class {owner.__name__}. Pass an instance: {owner.__name__}(...).")
     if (length := _indexed_length(owner)) is None:
+        remedy = remedy_for_a_loader(owner) or (
+            "For one with __iter__, use shmfeed.samples(that) if it yields single samples, and "
+            "shmfeed.generator(lambda: that, batched=True) if it yields batches."
+        )
         raise UsageError(
-            f"shmfeed.{kind} needs an object with __len__ and __getitem__, which this {name} lacks. For one with "
-            "__iter__, use shmfeed.samples(that) if it yields single samples, and shmfeed.generator(lambda: that, "
-            "batched=True) if it yields batches."
+            f"shmfeed.{kind} needs an object with __len__ and __getitem__, which this {name} lacks. {remedy}"
         )
     hooked = (owner,) if any(hook(owner, which) for which in HOOKS) else ()
     items = (PandasItems if _is_pandas(owner) else Items)(owner, name, length)

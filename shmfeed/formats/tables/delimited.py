@@ -134,7 +134,7 @@ class Delimited:
             if record in faults:
                 cause = f"Line {line} of {printable(self.path)} {faults[record]}. Mend or remove it"
                 row = record - int(dropped.searchsorted(record))
-                shard.malformed.append((row, f'{cause}, or pass on_error="skip".'))
+                shard.malformed.append((row, f'{cause}, or give the Pipeline on_error="skip".'))
         return shard
 
     def _parse(self, faults: dict[int, str], empty: list[int], advance: Any) -> Iterator[tuple[Any, Indices]]:
