@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 
 import h5py
+import netCDF4
 import numpy as np
 import pandas as pd
 import pytest
@@ -33,6 +34,34 @@ GREYS = {"pets/cat/0.png": 10, "pets/dog/1.png": 20, "pets/loose.png": 30, "left
 GREYS |= {"right/a.png": 3, "numbered/2.png": 2, "numbered/10.png": 10, "broken/a.png": 7}
 
 
+def write_netcdf():
+    with netCDF4.Dataset("odd.nc", "w") as file:
+        file.createDimension("time", None)
+        file.createVariable("ids", "i8", ("time",), fill_value=-1)[:2] = [2**53 + 1, 5]
+        file.createVariable("plain_ids", "i8", ("time",))[:2] = [2**53 + 1, 5]
+        file.createVariable("counts", "i2", ("time",))[:1] = 5
+        file.createVariable("marked_counts", "i2", ("time",), fill_value=-1)[:1] = 5
+        for name, limit in {"unclear": 100.0, "clear": np.int16(100)}.items():
+            variable = file.createVariable(name, "i2", ("time",))
+            variable[:2] = [100, 102]
+            variable.setncatts({"scale_factor": 0.5, "valid_max": limit})
+        ragged = file.createVariable("packed", file.createVLType("i2", "list"), ("time",))
+        ragged[0], ragged[1] = np.int16([2]), np.int16([4])
+        ragged.scale_factor = 0.5
+
+
+def with_netcdf4(key):
+    def load(path):
+        with netCDF4.Dataset(path) as file:
+            return np.ma.filled(np.ma.hstack([file[key][row] for row in range(2)]), 0)
+
+    return lambda: read(files("odd.nc", load))[0]
+
+
+def zero_where_missing(key):
+    return lambda: np.nan_to_num(rows_of(arrays, "odd.nc", key)())
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _files(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
@@ -51,11 +80,15 @@ def _files(tmp_path_factory):
         for name, values in {"grid": GRID, "s1": [1], "s[1]": [2], "objects": np.array([{"a": [1, 2]}])}.items():
             np.save(name, values)
         scipy.io.savemat("square.mat", {"x": SQUARE})
+        scipy.io.savemat("cells.mat", {"grid": GRID.astype(object), "column": GRID[:, :1].astype(object)})
         with h5py.File("data.h5", "w") as file:
             file.update(x=GRID, y=[7, 8, 9], longer=[1, 2, 3, 4], scalar=1)
             records = file.create_dataset("records", (1,), [("id", "i4"), ("tokens", h5py.vlen_dtype("i4"))])
             records[0] = (5, np.int32([1, 2]))
             file.create_dataset("twos", (1, 2), h5py.vlen_dtype("i4"))[0] = [np.int32([1]), np.int32([2, 3])]
+            file["references"] = np.array([file["y"].ref], h5py.ref_dtype)
+            file["points"] = np.array([([1, 2],), ([3, 4],)], [("xy", "i4", 2)])
+        write_netcdf()
         yield
 
 
@@ -117,6 +150,37 @@ CASES = {
     "several sequences in a row": [
         rows_of(arrays, "data.h5", "twos"),
         ("with shmfeed.samples", lambda: read(samples(h5py.File("data.h5")["twos"]), 1), [[[[1]], [[2, 3]]]]),
+    ],
+    "references": [
+        rows_of(arrays, "data.h5", "references"),
+        ("those datasets", rows_of(arrays, "data.h5", "y"), [7, 8, 9]),
+    ],
+    "an axis inside a field": [
+        rows_of(arrays, "data.h5", "points/xy", axis=1),
+        ("Use an axis of", rows_of(arrays, "data.h5", "points/xy", axis=0), [[1, 2], [3, 4]]),
+    ],
+    "a grid of cells": [
+        rows_of(arrays, "cells.mat", "grid", axis=0),
+        ("each column as a variable of its own", flat(arrays, "cells.mat", "column"), [0, 2, 4]),
+    ],
+    "large ids with a fill value": [
+        rows_of(arrays, "odd.nc", "ids"),
+        ("without _FillValue", rows_of(arrays, "odd.nc", "plain_ids"), [2**53 + 1, 5]),
+        ("or use shmfeed.files", with_netcdf4("ids"), [2**53 + 1, 5]),
+    ],
+    "rows that were never written": [
+        rows_of(arrays, "odd.nc", "counts"),
+        ("Slice the source", rows_of(lambda: arrays("odd.nc", "counts")[:1]), [5]),
+        ("add a _FillValue", zero_where_missing("marked_counts"), [5, 0]),
+    ],
+    "a range in either units": [
+        rows_of(arrays, "odd.nc", "unclear"),
+        ("the variable's own type", zero_where_missing("clear"), [50, 0]),
+        ("with shmfeed.files", with_netcdf4("unclear"), [50, 0]),
+    ],
+    "packed rows of variable length": [
+        rows_of(arrays, "odd.nc", "packed"),
+        ("with shmfeed.files and netCDF4", with_netcdf4("packed"), [1, 2]),
     ],
     "pickled objects": [
         rows_of(arrays, "objects.npy"),

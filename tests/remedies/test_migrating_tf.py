@@ -1,4 +1,4 @@
-"""Each row of the guide's table for tf.data gives what tf.data gives, and so do the remedies of `tf_dataset`."""
+"""Each row of the guide's table for tf.data gives what tf.data gives, and the adapters' remedies work."""
 
 import numpy as np
 import pytest
@@ -174,6 +174,21 @@ def test_a_wider_type_or_a_conversion_keeps_a_large_id():
         through_tf(ids, narrow, batch_size=1)
     assert through_tf(ids, tf.TensorSpec([None], tf.int64), batch_size=1) == [[2**40]]
     assert through_tf(ids, narrow, batch_size=1, map_batch=lambda x: x >> 20) == [[2**20]]
+
+
+def test_an_array_in_place_of_none_reaches_tensorflow():
+    with pytest.raises((shmfeed.ShmfeedError, tf.errors.OpError), match="Return an array there"):
+        through_tf(Y, batch_size=12, collate=lambda rows: (None, np.stack(rows)))
+    assert through_tf(Y, batch_size=12, collate=lambda rows: (np.zeros(1), np.stack(rows))) == [[[0], plain(Y)]]
+
+
+def test_predictions_line_up_with_the_rows_under_the_options_that_the_error_gives():
+    model = tf.keras.Sequential([tf.keras.layers.Identity()])
+    with started(X, 5, shuffle=True) as feed, pytest.raises(shmfeed.UsageError, match="a feed with") as caught:
+        model.predict(feed.keras(), verbose=0)
+    given = str(caught.value).partition("a feed with ")[2].rstrip(".").replace(" and", ",")
+    with started(X, 5, **options(given)) as feed:
+        assert plain(model.predict(feed.keras(), verbose=0)) == plain(X)
 
 
 def test_a_position_that_is_loaded_first_gives_the_rest_of_its_epoch():

@@ -2,7 +2,7 @@
 
 import threading
 from functools import partial
-from itertools import islice
+from itertools import cycle, islice
 
 import numpy as np
 import pytest
@@ -133,6 +133,35 @@ def distributed(rank):
     return one_epoch(from_dataloader(DataLoader(range(3), 1, sampler=sampler, collate_fn=sum)))
 
 
+class Endless(Listing):
+    def __iter__(self):
+        return cycle(self.keys)
+
+
+class Scaled(Sized):
+    scale = 1
+
+    def __getitem__(self, index):
+        return index * self.scale
+
+
+class Rescaling(Listing):
+    def __iter__(self):
+        self.held.scale += 1
+        return iter(self.keys)
+
+
+class Told(Scaled):
+    def set_epoch(self, epoch):
+        self.scale = epoch + 2
+
+
+def rescaled_by_its_sampler():
+    dataset = Scaled()
+    dataset.scale = 1
+    return loading(dataset, sampler=Rescaling(ROWS, dataset))()
+
+
 def with_feed(use, source=None, **options):
     with started(np.arange(4) if source is None else source, 2, **options) as feed:
         return use(feed)
@@ -180,6 +209,18 @@ CASES = {
     "a sampler with a lock": [
         loading(ROWS, sampler=Listing(ROWS, threading.Lock())),
         ("hold no open file or lock", loading(ROWS, sampler=Listing(ROWS)), HALVES),
+    ],
+    "an endless sampler": [
+        loading(ROWS, sampler=Endless(ROWS)),
+        ("stop after one epoch", loading(ROWS, sampler=Listing(ROWS)), HALVES),
+    ],
+    "a sampler that changes its dataset": [
+        rescaled_by_its_sampler,
+        ("a set_epoch(epoch) method of the dataset", loading(Told(), sampler=Listing(ROWS)), [[0, 2], [4, 6]]),
+    ],
+    "a type that torch lacks": [
+        lambda: with_feed(as_tensors, np.longdouble(ROWS)),
+        ("in map_batch", lambda: with_feed(as_tensors, np.longdouble(ROWS), map_batch=np.float64), HALVES),
     ],
     "an empty sampler": [loading(ROWS, sampler=[]), ("at least one index", loading(ROWS, sampler=[3]), [[3]])],
     "a generator on several ranks": [
