@@ -1,5 +1,6 @@
 """The remedies for files, arrays and the choice of rows. Those for a table's doubts are in test_table_guesses.py."""
 
+import gzip
 from functools import partial
 from pathlib import Path
 
@@ -28,6 +29,7 @@ TEXTS = {
     "either.csv": "a,b;c\n1,2;3\n",
     "doubt.csv": "x,?\ny,1\nz,2\n",
     "unit.csv": "a,b\n1,0\n2,0\n3,0\n4,0\nnone given,0\n",
+    "titled.csv": "x,y,z\n1,2\n3,4\n5,6\n",
     "lines.jsonl": '{"a": 1}\n{"a": 2}\n',
 }
 GREYS = {"pets/cat/0.png": 10, "pets/dog/1.png": 20, "pets/loose.png": 30, "left/a.png": 1, "left/b.png": 2}
@@ -70,6 +72,8 @@ def _files(tmp_path_factory):
         patch.setattr(process, "run", convert.convert)
         for name, text in TEXTS.items():
             Path(name).write_text(text)
+        for name in "zipped.csv", "zipped.csv.gz":
+            Path(name).write_bytes(gzip.compress(b"a,b\n1,2\n"))
         Path("latin.csv").write_text("a,b\ncafé,1\n", "cp1252")
         Path("wide.csv").write_text("a,b\n1,2\n", "utf-16-le")
         pd.DataFrame({"a": [1, 2], "lists": [[1], [2, 3]], "records": [{"x": 1}] * 2}).to_parquet("odd.parquet")
@@ -273,6 +277,15 @@ CASES = {
         ("sep=','", rows_of(table, "either.csv", "a", sep=","), [1]),
         ("sep=';'", rows_of(table, "either.csv", "c", sep=";"), [3]),
     ],
+    "a compressed table with a plain name": [
+        rows_of(table, "zipped.csv"),
+        ("end its name with ….\n", lambda end: rows_of(table, f"zipped.csv{end}", "b")(), [2]),
+    ],
+    "a title above the table": [
+        rows_of(table, "titled.csv"),
+        ("With either, … leaves out", plus(rows_of(table, "titled.csv", 0, header=False)), [1, 3, 5]),
+        ("names the columns, pass …. If", plus(rows_of(table, "titled.csv", 0)), [3, 5]),
+    ],
     "a header or data": [
         rows_of(table, "doubt.csv"),
         ("names the columns, pass …. If", plus(rows_of(table, "doubt.csv", 0)), ["y", "z"]),
@@ -299,6 +312,11 @@ CASES = {
         flat(greys, "pets"),
         ("name the classes to read", flat(greys, "pets", classes=["cat", "dog"]), [[10, 20], [0, 1]]),
         ("or pass … for all images", plus(flat(greys, "pets")), [10, 20, 30]),
+    ],
+    "a folder that is no class": [
+        flat(greys, ["pets/cat/0.png", "pets/dog/1.png"], classes=["cat"]),
+        ("Add it", flat(greys, ["pets/cat/0.png", "pets/dog/1.png"], classes=["dog", "cat"]), [[10, 20], [1, 0]]),
+        ("leave it out", flat(greys, ["pets/cat/0.png"], classes=["cat"]), [10, 0]),
     ],
     "a damaged image": [
         flat(greys, "broken"),

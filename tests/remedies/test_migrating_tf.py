@@ -191,6 +191,29 @@ def test_predictions_line_up_with_the_rows_under_the_options_that_the_error_give
         assert plain(model.predict(feed.keras(), verbose=0)) == plain(X)
 
 
+def test_a_fit_trains_on_every_row_once_its_callback_has_its_own_feed_and_a_sound_file(tmp_path):
+    def fit(feed, trained_on, name):
+        model, seen = tf.keras.Sequential([tf.keras.layers.Dense(1)]), []
+
+        def loss(y, predicted):
+            seen.extend(y.numpy().ravel().tolist())
+            return predicted**2
+
+        model.compile("sgd", loss, run_eagerly=True)
+        model.fit(trained_on.keras(), callbacks=[feed.keras_callback(tmp_path / name)], verbose=0)
+        return seen
+
+    (tmp_path / "notes").write_text("no position")
+    with started((X, Y), 4) as feed, started((X, Y), 4) as other:
+        with pytest.raises(shmfeed.UsageError, match=r"Pass its keras\(\) to fit"):
+            fit(feed, other, "position")
+        with pytest.raises(shmfeed.ShmfeedError, match="Delete it, or name another file"):
+            fit(feed, feed, "notes")
+        assert fit(feed, feed, "position") == plain(Y)
+        (tmp_path / "notes").unlink()
+        assert fit(other, other, "notes") == plain(Y)
+
+
 def test_a_position_that_is_loaded_first_gives_the_rest_of_its_epoch():
     with started(Y, 5) as feed:
         early = feed.tf_dataset()

@@ -185,6 +185,10 @@ CASES = {
     "a generator that is replayed": repeats_itself(after_a_kill, "random,", "np.random", "shmfeed.rng()"),
     "a hook that runs again": repeats_itself(after_hooks, "random,", "np.random", "shmfeed.rng()"),
     "an order that is called again": repeats_itself(after_an_order, "random,", "np.random"),
+    "a name that is no word": [
+        reading(np.arange(4), 2, name="my/feed", workers=1),
+        ("a plain word", reading(np.arange(4), 2, name=NAME, workers=1), HALVES),
+    ],
     "a pipe from before the start": [
         with_an_early_pipe,
         ("Open it on first use", lambda: read(samples(Echoing()), 2, workers=2), HALVES),
