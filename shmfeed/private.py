@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from shmfeed import launch
 from shmfeed.batching import snapshots
-from shmfeed.batching.samplers import SamplerOrder
 from shmfeed.batching.user_code import UserCode
 from shmfeed.changes import Changes
 from shmfeed.client import ranks
@@ -33,6 +32,8 @@ class PrivateServer:
     def __init__(self, recipe: Recipe, settings: Settings) -> None:
         self._recipe, self._settings, self._code = recipe, settings, UserCode(recipe)
         self._lock, self._needs_threads, self._pass_has_begun = threading.RLock(), False, False
+        #: That of the latest pass.
+        self._epoch = 0
         Changes.note_new_feed(self._code)
         self._use(self._launch())
         self.shared = self.connection.shared
@@ -92,8 +93,10 @@ class PrivateServer:
                 "other processes may be reading from this server": self.shared,
             }
             obstacle = next((why for why, holds in obstacles.items() if holds), None)
+            # A DataLoader reads nothing before its pass begins, so people rewrite its files between epochs.
+            is_stale, self._epoch = self._recipe.loader is not None and epoch != self._epoch, epoch
             if (changed := self._changes.before(epoch, may_restart=obstacle is None)) is None:
-                return False
+                return is_stale
             if obstacle:
                 raise UsageError(
                     f"{changed} has changed since the feed started. That cannot reach the workers, since {obstacle}. "
@@ -181,6 +184,9 @@ def start(
         workers = loader.workers if workers is None else workers
         if loader.share and rank is None and world_size is None:
             rank, world_size = loader.share.rank, loader.share.world_size
+    stated_epoch = loader.stated_epoch if loader else None
+    # Before the feed's own call of set_epoch can reach the same object.
+    first_epoch = stated_epoch() if stated_epoch else 0
     view = ranks.resolve(rank, world_size)
     supplier: Supplier
     if workers is None or whole_number("workers", workers, 0):
@@ -190,8 +196,10 @@ def start(
     else:
         raise UsageError("With workers=0 there is no server for others to connect to. Leave name out, or give workers.")
     try:
-        stated_epoch = pipeline.order.stated_epoch if isinstance(pipeline.order, SamplerOrder) else None
-        return Feed(supplier, view, supplier.close, rank, Originals(pipeline.dataset, stated_epoch))
+        feed = Feed(supplier, view, supplier.close, rank, Originals(pipeline.dataset, stated_epoch))
+        if first_epoch:
+            feed.set_epoch(first_epoch)
+        return feed
     except BaseException:
         supplier.close()
         raise

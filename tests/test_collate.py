@@ -6,8 +6,10 @@ import datetime
 import decimal
 import enum
 import json
+import os
 import pickle
 import threading
+import time
 import types
 import uuid
 from pathlib import Path
@@ -258,6 +260,26 @@ def test_a_pandas_row_of_text_and_numbers_becomes_a_dict():
         "id": [2**60 + 1, 2],
     }
     assert (batch["day"] == frame["day"].to_numpy()).all()
+
+
+def test_text_keeps_its_value_as_an_enum_and_beside_a_gap():
+    Animal = enum.Enum("Animal", {"CAT": "cat", "DOG": "dog"}, type=str)
+    assert epoch(list(Animal), workers=0)[0].tolist() == ["cat", "dog"]
+    assert str(epoch(["cat", float("nan")], workers=0)[0].tolist()) == "['cat', nan]"
+
+
+def test_a_generator_that_each_process_makes_anew_is_seeded():
+    class Masking:
+        process = None
+
+        def __call__(self, rows):
+            if self.process != os.getpid():
+                self.process, self.rng = os.getpid(), np.random.default_rng(3)
+            time.sleep(0.005)
+            return self.rng.random()
+
+    draws = epoch(np.arange(40), 2, collate=Masking())
+    assert len(set(draws)) == 20 and draws == epoch(np.arange(40), 2, workers=0, collate=Masking())
 
 
 def test_images_and_empty_targets_are_stacked():

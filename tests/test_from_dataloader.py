@@ -200,6 +200,13 @@ def test_a_plain_shuffle_is_new_each_epoch_and_follows_the_seed():
     assert shmfeed.from_dataloader(loader, seed=1).batch(0, 0).tolist() != first[:8]
 
 
+def test_two_loaders_of_one_length_are_told_to_take_seeds(caplog):
+    loaders = [data.DataLoader(Computed(77, int), 77, shuffle=True) for _ in range(2)]
+    same = [shmfeed.from_dataloader(loader).indices(0, 0).tolist() for loader in loaders]
+    assert same[0] == same[1] and caplog.text.count("from_dataloader(loader, seed=N)") == 1
+    assert shmfeed.from_dataloader(loaders[1], seed=1).indices(0, 0).tolist() != same[0]
+
+
 def test_a_sampler_with_state_resumes_in_a_later_epoch():
     def loader():
         return data.DataLoader(range(10), 3, sampler=Rotating(10))
@@ -270,6 +277,106 @@ def test_a_change_to_the_sampler_takes_effect(workers):
         assert rows_of(feed) == [0] * 4
         sampler.weights = torch.tensor([0.0, 1.0])
         assert rows_of(feed) == [1] * 4
+
+
+class Refilling:
+    def __iter__(self):
+        batch = np.zeros(2, int)
+        for start in (0, 2):
+            batch[:] = start, start + 1
+            yield batch
+
+
+class Curriculum:
+    rows = (0, 1)
+
+    def set_epoch(self, epoch):
+        if epoch == 1:
+            self.rows = (2, 3)
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+class Counting:
+    passes = 0
+
+    def __iter__(self):
+        Counting.passes += 1
+        return iter([0])
+
+
+def test_samplers_that_keep_state_in_odd_places():
+    assert shmfeed.from_dataloader(data.DataLoader(range(4), batch_sampler=Refilling())).indices(0, 0).tolist() == [
+        0,
+        1,
+    ]
+    assert shmfeed.from_dataloader(data.DataLoader(range(4), 2, sampler=Curriculum())).indices(3, 0).tolist() == [2, 3]
+    assert shmfeed.from_dataloader(data.DataLoader(range(4), sampler=Counting())).indices(3, 0).tolist() == [0]
+
+
+class Unseeded:
+    def __iter__(self):
+        return iter(np.random.default_rng().permutation(50))
+
+
+def test_a_sampler_that_cannot_be_seeded_is_not_divided():
+    with pytest.raises(UsageError, match="Unseeded has randomness that cannot be seeded"):
+        shmfeed.start(
+            shmfeed.from_dataloader(data.DataLoader(range(50), 2, sampler=Unseeded())), workers=0, rank=0, world_size=2
+        )
+
+
+def test_draws_differ_between_ranks_generators_and_epochs():
+    def draws(epoch=0, sample=lambda _: random.random(), **options):
+        return shmfeed.from_dataloader(data.DataLoader(Computed(8, sample), 2, **options)).batch(epoch, 0).tolist()
+
+    def from_worker_seed(index):
+        return random.Random(data.get_worker_info().seed + index).random()
+
+    assert draws(sampler=OwnShare(0)) == draws(sampler=OwnShare(0)) != draws(sampler=OwnShare(1))
+    assert draws(generator=torch.Generator().manual_seed(1)) != draws(generator=torch.Generator().manual_seed(2))
+    assert draws(0, from_worker_seed, num_workers=2) != draws(1, from_worker_seed, num_workers=2)
+
+
+class OfEpoch(Computed):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __getitem__(self, index):
+        return self.epoch
+
+
+class StreamOfEpoch(data.IterableDataset):
+    epoch, set_epoch = 0, OfEpoch.set_epoch
+
+    def __iter__(self):
+        return iter([self.epoch] * 2)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("make", [lambda: OfEpoch(2, None), StreamOfEpoch])
+def test_the_callers_own_set_epoch_chooses_the_epoch(make, workers):
+    (dataset := make()).set_epoch(5)
+    with shmfeed.start(shmfeed.from_dataloader(data.DataLoader(dataset)), workers=workers) as feed:
+        assert [rows_of(feed), rows_of(feed), rows_of(feed)] == [[5, 5], [6, 6], [7, 7]]
+        dataset.set_epoch(11)
+        assert rows_of(feed) == [11, 11]
+
+
+def test_a_file_that_is_rewritten_between_epochs_is_read_anew(tmp_path):
+    path = tmp_path / "label"
+    path.write_text("0")
+    loader = data.DataLoader(Computed(40, lambda _: int(path.read_text() or -1)), 2)
+    with shmfeed.start(shmfeed.from_dataloader(loader), workers=2) as feed:
+        for label in range(3):
+            path.write_text(str(label))
+            assert rows_of(feed) == [label] * 40
+        loader.collate_fn = list
+        with pytest.raises(UsageError, match=r"loader\.collate_fn was changed"):
+            list(feed)
 
 
 # ---- Workers

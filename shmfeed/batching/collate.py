@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import is_dataclass
+from enum import Enum
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -166,6 +167,9 @@ def _named(structure: nest.Structure, index: int, function: Any, *arguments: Any
 
 
 def _to_array(value: Any, pad: Any) -> AnyArray:
+    if isinstance(value, Enum):
+        # NumPy would take the start of its name.
+        return _to_array(value.value, pad)
     if isinstance(value, bytes) or (isinstance(value, str) and value.endswith("\0")):
         # NumPy's own types would drop trailing zeros.
         return np.array(value, object)
@@ -252,6 +256,9 @@ def _common_type(parts: Sequence[AnyArray]) -> np.dtype[Any]:
         return dtypes.pop()
     if len({dtype.kind in "OSU" for dtype in dtypes}) > 1:
         others = [part for part in parts if part.dtype.kind in "OSU" and part.size]
+        # pandas marks missing text as NaN.
+        if all(part.ndim == 1 and (part.dtype.kind in "OSU" or _is_all_nan(part)) for part in parts):
+            return np.dtype(object)
         if all(item is None or isinstance(item, _NUMBERS) for part in others for item in part.flat):
             if all(part.ndim == 1 and part.dtype.kind in "Obiuf" for part in parts):
                 return np.dtype(object)
@@ -273,6 +280,10 @@ def _common_type(parts: Sequence[AnyArray]) -> np.dtype[Any]:
         f"mixes {listed}, and {altered[0]} would change as {dtype}. Give it one type, or return such numbers as a "
         "field of their own"
     )
+
+
+def _is_all_nan(array: AnyArray) -> bool:
+    return array.dtype.kind == "f" and bool(np.isnan(array).all())
 
 
 def stack(rows: Sequence[AnyArray], pad: Any) -> AnyArray:

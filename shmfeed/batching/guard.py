@@ -24,8 +24,8 @@ class Unlocated(Exception):
 
 
 class Guard:
-    def __init__(self, seed: int, seeder: Seeder) -> None:
-        self.seed, self.seeder = seed, seeder
+    def __init__(self, seed: int, seeder: Seeder, salt: int = 0) -> None:
+        self.seed, self.seeder, self._salt = seed, seeder, salt
         self._record: Any = bytearray(RECORD.size)
         self._calls = 0
         self.uncaught: tuple[type[BaseException], ...] = (NeedsThreads,)
@@ -59,7 +59,8 @@ class Guard:
         RECORD.pack_into(self._record, 0, self._calls, *call)
         began, stage = perf_counter(), call[0]
         if position is not None:
-            self.seeder.seed(derive(self.seed, stage, epoch, position, call[1] if stage == Stage.GENERATE else 0))
+            shard = call[1] if stage == Stage.GENERATE else 0 if stage == Stage.ORDER else self._salt
+            self.seeder.seed(derive(self.seed, stage, epoch, position, shard))
         try:
             return function(*arguments)
         except self.uncaught:

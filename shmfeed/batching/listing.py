@@ -9,7 +9,7 @@ from xxhash import xxh3_64_hexdigest
 from shmfeed.batching.guard import Guard, Unlocated
 from shmfeed.batching.inputs import Inputs
 from shmfeed.batching.orders import ComputedOrder
-from shmfeed.batching.samplers import SamplerEpochs, SamplerOrder
+from shmfeed.batching.samplers import SamplerEpochs, SamplerOrder, own_copy
 from shmfeed.errors import SelectionError, UserCodeError
 from shmfeed.formats.array import AnyArray, Indices
 from shmfeed.plan.keys import Stage, derive
@@ -52,8 +52,7 @@ class ListedOrder(ComputedOrder):
             result = function(epoch, rng)
             if hasattr(result, "__array__") or not hasattr(result, "__iter__"):
                 return result
-            # A batch sampler may fill one list again and again.
-            return [list(item) if isinstance(item, list) else item for item in result]
+            return list(map(own_copy, result) if self.recipe.lists_batches else result)
 
         self.guard.seeder.set_epoch(epoch)
         return self.guard.call((Stage.ORDER, 0, epoch), epoch, 0, call)
@@ -108,7 +107,7 @@ class ListedBatches(ListedOrder):
 
     def _to_array(self, listed: Any) -> AnyArray:
         try:
-            batches = [batch.tolist() if hasattr(batch, "tolist") else batch for batch in listed]
+            batches = list(map(own_copy, listed))
             sizes = [len(batch) for batch in batches]
         except TypeError:
             raise SelectionError(

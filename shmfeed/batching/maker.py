@@ -57,7 +57,8 @@ class Maker:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.code, self.inputs = recipe, UserCode(recipe), Inputs()
         self.code.refuse_running_generators()
-        self.guard = Guard(recipe.seed, Seeder(self.code.all, is_imported=recipe.is_imported))
+        seeder = Seeder(self.code.all, is_imported=recipe.is_imported)
+        self.guard = Guard(recipe.seed, seeder, recipe.loader.salt if recipe.loader else 0)
         #: The epoch up to which the hooks have run.
         self.epoch = 0
         #: Whether the user's code is known to set things up on first use, and whether it has yet to do so here.

@@ -1,7 +1,7 @@
 """A torch sampler as a pipeline's `order`.
 
 A sampler may carry state from one pass to the next, as in its generator or a count of its own. So only copies of it are
-iterated, and where one changes, an epoch is reached by going through those before it.
+iterated, and unless it is known to have none, an epoch is reached by going through those before it.
 """
 
 import copy
@@ -25,6 +25,7 @@ LEAST_LIMIT = 1 << 20
 ENDLESS_LENGTH = (1 << 31) - 1
 # Past this many entries, a list is not searched for samplers.
 MOST_WRAPPED = 64
+_WITHOUT_STATE = ("torch.utils.data.", "builtins", "numpy")
 
 
 def layers(sampler: Any) -> list[Any]:
@@ -64,11 +65,6 @@ class SamplerOrder:
         """The samplers that are told of each epoch."""
         return [layer for layer in layers(self.sampler) if hasattr(layer, "set_epoch")]
 
-    def stated_epoch(self) -> int:
-        """What the caller has last given the sampler's own `set_epoch`, as far as that shows."""
-        epochs = (getattr(layer, "epoch", 0) for layer in self.told)
-        return max((epoch for epoch in epochs if isinstance(epoch, int)), default=0)
-
     def set_epoch(self, epoch: int) -> None:
         for layer in self.told:
             layer.set_epoch(epoch)
@@ -93,33 +89,35 @@ class SamplerEpochs:
 
     def __init__(self, order: SamplerOrder) -> None:
         self._order = order
-        #: Where it is known to carry state: a copy that has been through the epochs before `_next_epoch`.
+        #: A copy that has been through the epochs before `_next_epoch`, and the digest of the original meanwhile.
         self._advanced: SamplerOrder | None = None
-        self._next_epoch = self._origin = 0
-        self._has_no_state = False
+        self._next_epoch = self._original = 0
+        is_torchs = all(type(each).__module__.startswith(_WITHOUT_STATE) for each in layers(order.sampler))
+        self._may_have_state = not is_torchs or holds_generators(order.sampler)
 
-    def _digest(self, order: SamplerOrder) -> int:
-        return snapshots.digest(snapshots.take({"": order.sampler}, snapshots.THOROUGH))
+    def _digest(self) -> int:
+        return snapshots.digest(snapshots.take({"": self._order.sampler}, snapshots.THOROUGH))
 
     def due_before(self, epoch: int) -> int | None:
         """An earlier epoch that must be listed first."""
-        if self._advanced and (epoch < self._next_epoch or self._digest(self._order) != self._origin):
+        if self._advanced and (epoch < self._next_epoch or self._digest() != self._original):
             self._advanced, self._next_epoch = None, 0
-        return None if self._has_no_state or self._next_epoch == epoch else self._next_epoch
+        return self._next_epoch if self._may_have_state and self._next_epoch < epoch else None
 
     def __call__(self, epoch: int, rng: np.random.Generator) -> Any:
         order, self._advanced, self._next_epoch = self._advanced or self._order.copy(), None, 0
         order.set_epoch(epoch)
-        before = 0 if epoch else self._digest(order)
         dataset_before = snapshots.take({"dataset": order.dataset}, snapshots.QUICK)
         keys = _listed(order, epoch)
         _refuse_changes(order, dataset_before)
-        if not epoch:
-            self._origin = self._digest(self._order)
-            self._has_no_state = not holds_generators(order.sampler) and self._digest(order) == before
-        if not self._has_no_state:
-            self._advanced, self._next_epoch = order, epoch + 1
+        if self._may_have_state:
+            self._advanced, self._next_epoch, self._original = order, epoch + 1, self._digest()
         return order.arrange(keys)
+
+
+def own_copy(key: Any) -> Any:
+    """A batch sampler may fill one list or array again and again."""
+    return list(key) if isinstance(key, list) else key.tolist() if hasattr(key, "tolist") else key
 
 
 def _refuse_changes(order: SamplerOrder, before: snapshots.Snapshot) -> None:
@@ -137,9 +135,8 @@ def _listed(order: SamplerOrder, epoch: int) -> list[Any]:
     with suppress(TypeError, NotImplementedError, OverflowError):
         own_length = len(order.sampler) if len(order.sampler) < ENDLESS_LENGTH else 0
     keys, rows_left = [], max(MOST_REPEATS * len(order.dataset), LEAST_LIMIT)
-    for key in order.keys(epoch):
-        # A batch sampler may fill one list again and again.
-        keys.append(list(key) if isinstance(key, list) else key)
+    for key in map(own_copy, order.keys(epoch)):
+        keys.append(key)
         if len(keys) > own_length:
             rows_left -= len(key) if isinstance(key, list) else 1
             if rows_left < 0:

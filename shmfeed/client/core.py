@@ -26,7 +26,7 @@ class Originals(NamedTuple):
 
     #: Its dataset or source.
     dataset: object = None
-    #: Gives the epoch that it has last set on its DataLoader's own sampler.
+    #: Gives the epoch that it has last set on its DataLoader's own sampler or dataset.
     stated_epoch: Callable[[], int] | None = None
 
 
@@ -37,7 +37,7 @@ class FeedCore:
         self, supplier: Supplier, view: View, close: Callable[[], None], rank: int | str | None, originals: Originals
     ) -> None:
         self.dataset, self._stated_epoch = originals
-        self._last_stated = 0
+        self._last_stated = self._stated_epoch() if self._stated_epoch else 0
         self.supplier, self.info = supplier, supplier.info
         self._close = weakref.finalize(self, close)
         self._cursors, self._lock = CursorPool(supplier), threading.Lock()
@@ -90,6 +90,9 @@ class FeedCore:
         share, ask_again = self.share, python_loop
         with closing(share.read(at, repeat=repeat, may_skip=python_loop)) as steps:
             for step in steps:
+                if ask_again and self._stated_epoch:
+                    # With workers=0, our own call of set_epoch has just reached the caller's dataset.
+                    self._last_stated = self._stated_epoch()
                 yield step
                 del step
                 # A look at the first batch is what comes before a group is made.

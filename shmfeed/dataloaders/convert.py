@@ -1,20 +1,27 @@
 """Reads a DataLoader's settings into a Pipeline."""
 
+import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, MapDataPipe, default_collate
 
 from shmfeed.dataloaders.datasets import LoaderItems
 from shmfeed.dataloaders.orders import arrangement
+from shmfeed.dataloaders.watching import LoaderWatch
 from shmfeed.errors import UsageError, name_of
 from shmfeed.pipeline import Pipeline
 from shmfeed.plan.loader_traits import LoaderTraits
 from shmfeed.sources.column import Column
 from shmfeed.sources.iterated import as_a_dataloader_batches
 from shmfeed.sources.rows import Rows
+
+#: The datasets that are shuffled with the default seed, by their length.
+_shuffled: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +38,11 @@ def convert(loader: Any, seed: int | None) -> Pipeline:
     is_batched = loader.batch_sampler is not None
     collate = loader.collate_fn if is_batched else partial(_collate_alone, loader.collate_fn)
     make = partial(LoaderPipeline, seed=seed or 0, collate=collate)
-    traits = LoaderTraits(only_reads_samples=loader.collate_fn is default_collate)
+    traits = LoaderTraits(
+        only_reads_samples=loader.collate_fn is default_collate,
+        salt=loader.generator.initial_seed() % (1 << 62) if loader.generator is not None and seed is None else 0,
+        stated_epoch=LoaderWatch(loader).stated_epoch,
+    )
     if isinstance(loader.dataset, IterableDataset):
         return _of_iterable(loader, make, traits)
     return _of_indexed(loader, make, traits, seed)
@@ -64,6 +75,8 @@ def _of_indexed(loader: Any, make: Callable[..., Pipeline], traits: LoaderTraits
             "one. Give the loader drop_last=True, or a DistributedSampler.",
         )
     arranged = arrangement(loader, traits, has_seed=seed is not None)
+    if arranged.shuffle and seed is None:
+        _warn_of_equal_orders(loader.dataset)
     items = LoaderItems(loader, seed or 0, takes_lists=arranged.takes_lists)
     return make(
         Rows.of(Column.of([items]), kind="samples"),
@@ -73,6 +86,17 @@ def _of_indexed(loader: Any, make: Callable[..., Pipeline], traits: LoaderTraits
         drop_last=arranged.drop_last,
         traits=arranged.traits,
     )
+
+
+def _warn_of_equal_orders(dataset: Any) -> None:
+    # A list or a range has no weak references.
+    with suppress(TypeError):
+        if _shuffled.setdefault(len(dataset), dataset) is not dataset:
+            logging.getLogger("shmfeed").warning(
+                "shmfeed: two shuffled datasets of %d rows get the same order in every epoch. If you read them side "
+                "by side, give each its own from_dataloader(loader, seed=N).",
+                len(dataset),
+            )
 
 
 def _collate_alone(collate_fn: Any, samples: list[Any]) -> Any:

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from shmfeed.batching import torch_workers
+from shmfeed.batching import seeding, torch_workers
 from shmfeed.errors import name_of
+from shmfeed.plan.keys import Stage, derive
 from shmfeed.sources.user import Items
 
 
@@ -27,12 +28,13 @@ class LoaderItems(Items):
         if not self._workers:
             return torch_workers.reporting(None)
         number = torch_workers.this_process.slot % self._workers
-        info = torch_workers.worker_info(number, self._workers, self._seed, self.owner)
+        seed = derive(self._seed, Stage.LOAD_MANY, seeding.epoch()) >> 2
         if self._worker_init_fn is not None and self._initialized_in != os.getpid():
-            with torch_workers.reporting(info):
+            with torch_workers.reporting(torch_workers.worker_info(number, self._workers, seed, self.owner)):
                 self._worker_init_fn(number)
             self._initialized_in = os.getpid()
-        return torch_workers.reporting(info)
+        # For a sample, the seed is the same in every worker, so that it does not matter which makes it.
+        return torch_workers.reporting(torch_workers.worker_info(number, self._workers, seed - number, self.owner))
 
     def get(self, index: int) -> Any:
         with self._as_a_worker():

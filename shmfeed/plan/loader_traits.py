@@ -1,5 +1,6 @@
 """What a pipeline that stands for a torch DataLoader has of its own."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +21,13 @@ class LoaderTraits:
     worker_init_fn: Any = None
     #: How many workers that function expects.
     workers: int | None = None
+    #: Goes into the seeds of samples and batches, but not of the order, which ranks must agree on.
+    salt: int = 0
+    #: Called before each pass. It gives the epoch that the caller has last set on the loader's own sampler or dataset.
+    stated_epoch: Callable[[], int] | None = None
 
-    def taking_its_own_share(self, who: str) -> "LoaderTraits":
+    def taking_its_own_share(self, who: str, rank: int | None = None) -> "LoaderTraits":
         why = f"{who} already takes this rank's share, so dividing it again would lose rows."
-        return replace(self, share=View(), indivisible=f"{why} Leave rank and world_size out.")
+        return replace(
+            self, share=View(), salt=self.salt + (rank or 0), indivisible=f"{why} Leave rank and world_size out."
+        )

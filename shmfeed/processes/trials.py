@@ -24,8 +24,8 @@ class Findings(NamedTuple):
     sizes: Sizes
     #: The parts of the user's objects that changed.
     changed: list[str]
-    #: Whether it left no thread running and nothing open, which workers would lack or share.
-    leaves_no_handles: bool
+    #: Whether workers can share what it set up: it left no thread running and nothing open.
+    can_be_shared: bool
     answers_hold: bool
     epoch_effects: dict[str, list[str]]
 
@@ -33,15 +33,17 @@ class Findings(NamedTuple):
 def _examine(seconds: float, maker: Maker) -> Findings:
     maker.close_files()
     maker.guard.keep_errors()
-    handles = descriptors.count_handles()
+    handles, generators = descriptors.count_handles(), len(maker.guard.seeder)
     sizes, changed = maker.try_out(seconds)
     if "CUDA" in str(maker.guard.last_error):
         # The caller's use of a GPU makes it unusable in a fork, but a fresh interpreter can do without it.
         raise NeedsThreads
     answers_hold = all(watch.first_answer_holds() for watch in maker.batcher.watches.values())
     maker.close_files()
-    leaves_no_handles = descriptors.count_handles() == handles and not maker.sets_up_each_worker
-    return Findings(sizes, changed, leaves_no_handles, answers_hold, _epoch_effects(maker))
+    # Code that makes a generator on first use may make another in each process, as transformers' collators do.
+    is_for_each_process = maker.sets_up_each_worker or len(maker.guard.seeder) > generators
+    can_be_shared = descriptors.count_handles() == handles and not is_for_each_process
+    return Findings(sizes, changed, can_be_shared, answers_hold, _epoch_effects(maker))
 
 
 def _epoch_effects(maker: Maker) -> dict[str, list[str]]:
@@ -74,4 +76,4 @@ def plan(maker: Maker, on_copy: OnCopy, settings: Settings, page_table_bytes: in
     except BudgetError:
         thorough: Findings = on_copy(partial(_examine, THOROUGH_SECONDS)) or findings
         result = summary(thorough.sizes)
-    return result, findings.leaves_no_handles
+    return result, findings.can_be_shared
