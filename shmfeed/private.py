@@ -187,7 +187,7 @@ def start(
     stated_epoch = loader.stated_epoch if loader else None
     # Before the feed's own call of set_epoch can reach the same object.
     first_epoch = stated_epoch() if stated_epoch else 0
-    view = ranks.resolve(rank, world_size)
+    view = ranks.resolve(rank, world_size, may_divide_itself=isinstance(pipeline.source, Generated))
     supplier: Supplier
     if workers is None or whole_number("workers", workers, 0):
         supplier = PrivateServer(pipeline, launch.configure(None, workers, memory, name, timeout))

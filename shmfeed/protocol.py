@@ -87,6 +87,8 @@ class Info(Record, frozen=True):
     indivisible: str | None = None
     #: Whether it may take its rank's share by itself, so that no trainer may divide it unasked.
     may_divide_itself: bool = False
+    #: Whether that is so likely that only a rank given as a number divides it.
+    names_a_rank: bool = False
     #: Whether it stands for a DataLoader, so that tensors arrive as tensors, and arrays as arrays.
     keeps_types: bool = False
     #: The parts of the user's objects that change as they are read, such as a cache.

@@ -176,6 +176,52 @@ def test_a_streaming_dataset_that_is_split_by_node_is_not_divided_again():
         assert len(joined(feed, "id")) == 25
 
 
+def rows_of_rank(dataset, rank, **options):
+    with like_the_loader(DataLoader(dataset, 4, **options), 0, rank=rank, world_size=2) as feed:
+        return joined(feed)
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_held_generator_is_seeded_alike_in_all_ranks_unless_it_has_a_seed(make):
+    def stream(*seed):
+        return Stream(from_held, rows=list(range(48)), rng=make(*seed))
+
+    assert sorted(rows_of_rank(stream(), 0) + rows_of_rank(stream(), 1)) == list(range(48))
+    for seed in (0, 2**32 - 1):
+        assert rows_of_rank(stream(seed), 0)[:4] == list(stream(seed))[:4]
+
+
+def test_a_streaming_dataset_is_divided_only_if_all_ranks_have_the_same():
+    def rows_of_both(make):
+        return sorted(rows_of_rank(make(), 0, collate_fn=ids_of) + rows_of_rank(make(), 1, collate_fn=ids_of))
+
+    def interleaved():
+        parts = [datasets.Dataset.from_dict({"id": range(at, at + 24)}).to_iterable_dataset() for at in (0, 24)]
+        return datasets.interleave_datasets(parts, [0.5, 0.5], stopping_strategy="all_exhausted_without_replacement")
+
+    with pytest.raises(shmfeed.UsageError, match=r"shuffle\(seed=0\)"):
+        rows_of_both(lambda: streaming().shuffle(buffer_size=8))
+    assert rows_of_both(lambda: streaming().shuffle(seed=0, buffer_size=8)) == list(range(50))
+    assert rows_of_both(interleaved) == list(range(48))
+
+
+def test_a_streaming_dataset_with_no_shuffle_keeps_its_order():
+    with like_the_loader(DataLoader(streaming(), 8, collate_fn=ids_of), 0) as feed:
+        assert [joined(feed) for _ in range(3)] == [list(range(50))] * 3
+
+
+def test_a_shards_generators_start_from_its_workers_seed():
+    def seeds(_):
+        info = get_worker_info()
+        draw = random.random() == random.Random(info.seed).random()
+        return [np.array([torch.initial_seed() - info.id, info.seed - info.id, draw])] * 3
+
+    (first,), (second,) = (
+        set(map(tuple, joined(epoch))) for epoch in epochs_of(shmfeed.samples(Stream(seeds), shards=3), 2, epochs=2)
+    )
+    assert first[0] == first[1] != second[0] == second[1] and first[2] and second[2]
+
+
 def sharded(chance, rows, width):
     items = model_sources.pieces(chance, rows)
     stream = Stream(lambda _: (model_sources.fields_of(row, width) for row in items[get_worker_info().id]))

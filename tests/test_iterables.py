@@ -151,6 +151,94 @@ def test_a_count_of_passes_is_refused_though_no_pass_is_finished():
         next(iter(feed))
 
 
+def endless_cursor(self):
+    while True:
+        self.epoch += 1
+        yield self.epoch
+
+
+def test_a_count_of_passes_that_starts_from_a_default_of_the_class_is_refused():
+    class Own(Stream):
+        epoch = 0
+
+    with (
+        feed_of(shmfeed.samples(Own(counts_first)), 4) as feed,
+        pytest.raises(shmfeed.UserCodeError, match=r"Own\.epoch"),
+    ):
+        next(iter(feed))
+
+
+def test_a_cursor_is_refused_after_a_pass_that_was_cut_short_and_goes_on_with_steps():
+    stream = Stream(endless_cursor, epoch=0)
+    with feed_of(shmfeed.samples(stream), 4) as feed:
+        assert joined(itertools.islice(feed, 5)) == list(range(1, 21))
+        with pytest.raises(shmfeed.UserCodeError, match=r"Stream\.epoch.*steps=N"):
+            next(iter(feed))
+    assert joined(epochs_of(shmfeed.samples(stream, steps=5), 4, epochs=2, workers=0)[1]) == list(range(21, 41))
+    with feed_of(shmfeed.samples(Stream(lambda _: itertools.count(shmfeed.epoch()))), 4, workers=0) as feed:
+        assert [joined(itertools.islice(feed, 2))[0] for _ in range(3)] == [0, 1, 2]
+
+
+def of_two_ranks(source):
+    rows = []
+    for rank in range(2):
+        with shmfeed.start(shmfeed.Pipeline(source, 4, shuffle=False), workers=0, rank=rank, world_size=2) as feed:
+            rows += joined(feed)
+    return sorted(rows)
+
+
+def test_randomness_that_cannot_be_seeded_is_neither_divided_nor_resumed_in_mid_epoch():
+    source = shmfeed.samples(lambda: np.random.default_rng().permutation(48))
+    with pytest.raises(shmfeed.UsageError, match=r"default_rng\(shmfeed.epoch\(\)\).*steps=N"):
+        of_two_ranks(source)
+    with feed_of(source, 4) as feed:
+        states = [feed.state_dict() for _ in feed]
+        feed.load_state_dict(feed.state_dict())
+        assert sorted(joined(feed)) == list(range(48))
+        feed.load_state_dict(states[2])
+        with pytest.raises(shmfeed.UsageError, match="in the middle of one"):
+            list(feed)
+    seeded = shmfeed.samples(lambda: np.random.default_rng(shmfeed.epoch()).permutation(48))
+    assert of_two_ranks(seeded) == list(range(48))
+    assert len(of_two_ranks(shmfeed.samples(lambda: iter(np.random.default_rng().random, None), steps=4))) == 16
+
+
+def test_an_order_that_was_drawn_with_no_seed_before_the_start_is_not_divided():
+    def made_with(rng):
+        return shmfeed.samples(Stream(lambda self: self.rows, rng=rng, rows=rng.permutation(48)))
+
+    with pytest.raises(shmfeed.UsageError, match=r"default_rng\(0\)"):
+        of_two_ranks(made_with(np.random.default_rng()))
+    assert of_two_ranks(made_with(np.random.default_rng(0))) == list(range(48))
+
+
+class DividesInIter:
+    def __iter__(self):
+        return iter(range(int(os.environ["RANK"]), 16, 2))
+
+
+class DividesInInit:
+    def __init__(self):
+        self.rows = range(int(os.environ["RANK"]), 16, 2)
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+@pytest.mark.parametrize("kind", [DividesInIter, DividesInInit])
+def test_an_iterable_that_names_a_rank_is_divided_only_by_numbers(kind, monkeypatch):
+    for name, value in {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "1"}.items():
+        monkeypatch.setenv(name, value)
+    pipeline = shmfeed.Pipeline(shmfeed.samples(kind()), 4, shuffle=False)
+    with pytest.raises(shmfeed.UsageError, match=r'by itself.*rank=0, world_size=1.*the same.*rank="auto"'):
+        shmfeed.start(pipeline, workers=0)
+    with pytest.raises(shmfeed.UsageError, match=r"Pass rank=0, world_size=1.*rank=1, world_size=2"):
+        shmfeed.start(pipeline, workers=0, rank="auto")
+    for rank, world_size, first in ((0, 1, 1), (1, 2, 9)):
+        with shmfeed.start(pipeline, workers=0, rank=rank, world_size=world_size) as feed:
+            assert joined(feed) == list(range(first, 16, 2))
+
+
 def test_the_remedies_for_carried_state_give_each_epoch_its_order():
     assert orders(Stream(lambda _: shuffled(shmfeed.epoch()))) == list(map(shuffled, range(3)))
     assert orders(Told(counts_last)) == list(map(shuffled, range(3)))

@@ -16,6 +16,7 @@ from shmfeed.plan.planner import Route
 from shmfeed.plan.recipe import Recipe
 from shmfeed.plan.tasks import AnyWork, Generate, MakeBatches, Task
 from shmfeed.protocol import Failure
+from shmfeed.sources.iterated import Iterated
 
 
 class GeneratorMaker(Maker):
@@ -45,10 +46,11 @@ class GeneratorMaker(Maker):
         return {"length": source.steps, "keys": len(shards), "selection": None, "file_order": arrangement([shards])}
 
     def traits(self) -> LoaderTraits:
-        source = self.recipe.source
+        source, traits = self.recipe.source, super().traits()
+        is_iterable = isinstance(source, Iterated)
         # A trainer divides a generator with `steps` unasked.
-        is_doubtful = source.steps is None or not source.whole
-        return self_dividing.noted_in(super().traits(), source.function) if is_doubtful else super().traits()
+        is_doubtful = source.steps is None or is_iterable
+        return self_dividing.noted_in(traits, source.function, is_iterable=is_iterable) if is_doubtful else traits
 
     def warm_up(self, work: AnyWork | None = None) -> None:
         """A generator's items cannot be taken for a trial, so the maps are tried on the first that comes."""

@@ -1,5 +1,6 @@
 """Runs the shards of an iterable of samples, and refuses one that would give other data than it does by itself."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
@@ -13,6 +14,9 @@ from shmfeed.errors import UsageError, UserCodeError
 from shmfeed.plan.recipe import Recipe
 from shmfeed.plan.tasks import Generate
 
+# Two passes that take a few files in random order often start alike, so one trial would not do.
+REPEATS = 3
+
 
 class Iterables(Generators):
     def __init__(self, recipe: Recipe, guard: Guard) -> None:
@@ -20,20 +24,23 @@ class Iterables(Generators):
         self.original = Original(recipe, guard)
         #: Whether a whole pass has shown that the next may start from a fresh copy.
         self._is_forgetful = recipe.source.steps is not None
+        self._repeatable_shards: set[int] = set()
 
     def _call(self, work: Generate) -> Iterator[Any]:
         self._set_epoch(work, 0)
-        return self._chunks(work.epoch, work.shard)
+        return self._chunks(work)
 
-    def _chunks(self, epoch: int, shard: int) -> Iterator[Batch]:
-        with closing(Pass(self.original, epoch, shard)) as this:
+    def _chunks(self, work: Generate) -> Iterator[Batch]:
+        with closing(Pass(self.original, work.epoch, work.shard)) as this:
             this.set_epoch()
-            memory = None if shard or self._is_forgetful else Memory(this)
+            memory = None if work.shard or self._is_forgetful else Memory(this)
             for number, chunk in enumerate(this):
                 if not number:
                     self._require_own_share(this)
                 if memory:
-                    memory.check_beginning()
+                    memory.check_beginning(follows_cut=work.follows_cut)
+                if work.must_repeat and not number:
+                    self._require_repeatable(this)
                 yield chunk
             if memory:
                 memory.check_end()
@@ -50,6 +57,22 @@ class Iterables(Generators):
 
     def _observe(self, work: Generate, shard: Shard) -> None:
         """All its shards are open at once, so none waits for an endless one."""
+
+    def _require_repeatable(self, this: Pass) -> None:
+        if this.shard in self._repeatable_shards:
+            return
+        why = self.original.seeds.unrepeatable
+        if not why and any(_first_digest(this) != this.first_digest for _ in range(REPEATS)):
+            why = (
+                "gives other samples each time that an epoch is made. Seed what it draws from, as in "
+                "default_rng(shmfeed.epoch()) or WebDataset's shuffle(size, seed=0), or augment in map_sample"
+            )
+        if why:
+            raise UsageError(
+                "Dividing an epoch among ranks, or starting in the middle of one, would lose and repeat rows: "
+                f"{self.original.source.label} {why}. If it is endless, use shmfeed.samples(that, steps=N)."
+            )
+        self._repeatable_shards.add(this.shard)
 
     def _require_own_share(self, this: Pass) -> None:
         source, count = self.original.source, len(self._source.shards or ())
@@ -86,11 +109,15 @@ class Memory:
         loader = this.original.source.loader
         self._keeps_copy = loader is None or loader.keeps_copies
 
-    def check_beginning(self) -> None:
-        """A pass may never reach its end. After two samples, a count of passes can be told from a cursor."""
+    def check_beginning(self, *, follows_cut: bool) -> None:
+        """A pass may never reach its end. After two samples, a count of passes can be told from a cursor.
+
+        A cursor may be rewound at the end, and so counts here only once passes are known to be cut short.
+        """
         if not self._has_begun and self._pass.taken > 1:
             self._has_begun = True
-            self._check([number for number in self._numbers() if number.is_one_more], has_ended=False)
+            numbers = [number for number in self._numbers() if number.is_one_more or follows_cut]
+            self._check(numbers, has_ended=follows_cut)
 
     def check_end(self) -> None:
         self._check(self._numbers(), has_ended=True)
@@ -101,7 +128,8 @@ class Memory:
             for key, (original, copy) in self._pass.clone.pairs.items()
             for name, value in objects.attributes(copy).items()
             if self._keeps_copy and isinstance(value, int | float)
-            if isinstance(before := objects.attributes(original).get(name), int | float | None) and value != before
+            if isinstance(before := inspect.getattr_static(original, name, None), int | float | None)
+            if value != before
         ]
 
     def _check(self, numbers: list[Number], *, has_ended: bool) -> None:
@@ -119,7 +147,8 @@ class Memory:
             raise UserCodeError(
                 f"A pass changes {(shared or changed)[0]}, and the next pass depends on that. Each epoch starts from a "
                 "fresh copy of the object, and so would repeat the first. Take the epoch from shmfeed.epoch() or a "
-                "set_epoch(epoch) method, keep a cursor in a local variable, and shuffle a copy of a list."
+                "set_epoch(epoch) method, keep a cursor in a local variable, and shuffle a copy of a list. For one "
+                "pass that goes on through all epochs, use shmfeed.samples(that, steps=N)."
             )
 
 

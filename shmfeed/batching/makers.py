@@ -230,6 +230,7 @@ def make_plan(maker: Maker, sizes: Sizes, *, page_table_bytes: int = 0, **learnt
         padded=sizes.padded,
         indivisible=loader.indivisible,
         may_divide_itself=loader.may_divide_itself,
+        names_a_rank=loader.names_a_rank,
         keeps_types=recipe.loader is not None,
         **learnt,
     )

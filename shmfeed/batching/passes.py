@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from shmfeed.batching import objects, snapshots, torch_workers
+from shmfeed.batching import snapshots, torch_workers
 from shmfeed.batching.chunks import ChunkWriter
 from shmfeed.batching.cloning import Clone
 from shmfeed.batching.collate import Batch
 from shmfeed.batching.guard import Guard, Unlocated
+from shmfeed.batching.own_seeds import OwnSeeds, is_of_datasets
+from shmfeed.batching.seeding import seed_as_a_loader_does
 from shmfeed.errors import Unusable, UsageError
 from shmfeed.plan.keys import Stage, derive
 from shmfeed.plan.recipe import Recipe
@@ -23,26 +25,17 @@ from shmfeed.sources.iterated import Iterated, is_iterable
 _END = object()
 
 
-def _is_of_datasets(holder: object, _: str = "") -> bool:
-    """That library's objects take all that varies from `set_epoch`, and start each pass afresh."""
-    return str(type(holder).__module__).startswith("datasets.")
-
-
 class Original:
     """The user's iterable, which is never iterated itself."""
 
     def __init__(self, recipe: Recipe, guard: Guard) -> None:
         self.source: Iterated = recipe.source
         self.guard, self.chunk_size = guard, recipe.batch_size or recipe.source.loader.batch_size
-        holders = filter(_is_of_datasets, objects.walk({"": self.source.function}))
-        # A `take` and a `skip` after one seeded shuffle would overlap if each were seeded anew.
-        own_seeds = {id(part) for holder in holders for part in objects.attributes(holder).values()}
-        self._as_given = guard.seeder.save_held()
-        self._never_seeded = [saved for saved in self._as_given if id(saved.held.generator) in own_seeds]
+        self.seeds = OwnSeeds(self.source.function, guard.seeder.save_held())
 
     def unseeded(self, epoch: int) -> list[Any]:
-        """The generators that start a pass as the user left them. In a DataLoader's first, all do."""
-        return self._as_given if self.source.loader and not epoch else self._never_seeded
+        """The generators that start a pass as the user left them. In a DataLoader's first, all with a seed do."""
+        return self.seeds.never_seeded + (self.seeds.chosen if self.source.loader and not epoch else [])
 
     def clone(self, of: object = None) -> Clone:
         """The copy has the very generators that are seeded, saved and put back."""
@@ -50,7 +43,7 @@ class Original:
 
     def snapshot(self, of: object = None) -> snapshots.Snapshot:
         roots = {self.source.label: self.source.function if of is None else of}
-        return snapshots.take(roots, snapshots.QUICK, _is_of_datasets)
+        return snapshots.take(roots, snapshots.QUICK, is_of_datasets)
 
 
 class _WorkerInfo:
@@ -75,10 +68,12 @@ class Pass:
         self.taken, self.first_digest = 0, 0
         self._iterator: Iterator[Any] | None = None
         self.has_ended, self._info = False, None
+        shards, seed = self._source.shards, derive(self._guard.seed, Stage.ITERATE, epoch) >> 2
         with self._turn():
             self.clone: Clone = self._call(original.clone, going_on_from)
-        if shards := self._source.shards:
-            seed = derive(self._guard.seed, Stage.ITERATE, epoch) >> 2
+            if shards:
+                seed_as_a_loader_does(seed + shard)
+        if shards:
             self._info = _WorkerInfo(torch_workers.worker_info(shard, len(shards), seed, self.clone.value))
         if going_on_from is None and self._source.loader and self._source.loader.worker_init_fn:
             self._initialise(self._source.loader.worker_init_fn)
@@ -101,7 +96,7 @@ class Pass:
             )
 
     def set_epoch(self) -> None:
-        if method := user.hook(self.clone.value, "set_epoch"):
+        if not self.original.seeds.is_unshuffled_stream and (method := user.hook(self.clone.value, "set_epoch")):
             with self._turn("set_epoch"):
                 self._call(method, self.epoch)
 

@@ -157,6 +157,12 @@ class Seeder:
                 sys.modules["tensorflow"].random.set_seed(int.from_bytes(os.urandom(4)) >> 1)
 
 
+def seed_as_a_loader_does(seed: int) -> None:
+    """People subtract a worker's id from `torch.initial_seed()`, for a seed that all workers share."""
+    random.seed(seed)
+    sys.modules["torch"].default_generator.manual_seed(seed)
+
+
 def _global_generators() -> list[object]:
     torch = sys.modules.get("torch")
     return [*map(global_generator, GLOBAL_GENERATORS), *([torch.default_generator] if torch else [])]

@@ -41,7 +41,9 @@ class FeedCore:
         self.supplier, self.info = supplier, supplier.info
         self._close = weakref.finalize(self, close)
         self._cursors, self._lock = CursorPool(supplier), threading.Lock()
-        self.request = RankRequest(rank, view, may_divide_itself=self.info.may_divide_itself)
+        self.request = RankRequest(
+            rank, view, may_divide_itself=self.info.may_divide_itself, names_a_rank=self.info.names_a_rank
+        )
         self.bookmark = Bookmark()
         #: The share in whose steps the bookmark counts.
         self.share = Share(supplier, self._cursors, view)

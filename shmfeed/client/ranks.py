@@ -14,11 +14,11 @@ from shmfeed.protocol import MAX_RANKS, View
 EVERYTHING = View(0, 1)
 
 
-def resolve(rank: int | str | None, world_size: int | None) -> View:
+def resolve(rank: int | str | None, world_size: int | None, *, may_divide_itself: bool = False) -> View:
     """The share that a feed starts with."""
     if rank is None and world_size is None:
         if (launch := launched()) and launch.world_size > 1:
-            raise _rank_needed(launch.name, launch.world_size)
+            raise _rank_needed(launch.name, launch.world_size, may_divide_itself=may_divide_itself)
         return EVERYTHING
     if isinstance(rank, str) and rank == "auto":
         view = group.share if (group := groups.current()) else _by_launcher()
@@ -50,7 +50,13 @@ def _checked(rank: object, world_size: object) -> View:
     return view
 
 
-def _rank_needed(name: str, processes: int) -> UsageError:
+def _rank_needed(name: str, processes: int, *, may_divide_itself: bool) -> UsageError:
+    if may_divide_itself:
+        return UsageError(
+            f"This is one of {processes} processes under {name}, and the feed has no rank. If the source takes this "
+            "process's share by itself, as after shard(world_size, rank), pass rank=0, world_size=1: dividing it "
+            'again would lose rows. If it is the same in every process, pass rank="auto" to divide it.'
+        )
     return UsageError(
         f"This is one of {processes} processes under {name}, and each would train on the same data. "
         'Pass rank="auto" to divide it, or rank=0, world_size=1 to give each all of it.'
@@ -60,12 +66,25 @@ def _rank_needed(name: str, processes: int) -> UsageError:
 class RankRequest:
     """What a feed was given. Its share follows from that, and from who is reading now."""
 
-    def __init__(self, rank: int | str | None, first: View, *, may_divide_itself: bool = False) -> None:
-        self._rank, self._may_divide_itself = rank, may_divide_itself
+    def __init__(
+        self, rank: int | str | None, first: View, *, may_divide_itself: bool = False, names_a_rank: bool = False
+    ) -> None:
+        self._rank, self._may_divide_itself, self._names_a_rank = rank, may_divide_itself, names_a_rank
         #: Whether it was given numbers.
         self.is_given = rank is not None and not isinstance(rank, str)
         self._outside_groups = _by_launcher() if isinstance(rank, str) else first
         self._is_divided = False
+        self._unasked(first)
+
+    def _unasked(self, view: View) -> View:
+        """A share that may have been found, and not given."""
+        if self._names_a_rank and not self.is_given and view.world_size > 1:
+            raise UsageError(
+                "The source's code names a rank, so it seems to take this process's share by itself, and "
+                'rank="auto" would divide it again and lose rows. Pass rank=0, world_size=1. If it is the same in '
+                f"every process, give the share as numbers: here rank={view.rank}, world_size={view.world_size}."
+            )
+        return view
 
     def note_divided(self) -> None:
         """A trainer has divided the feed. Like a DataLoader, one with no rank then stays whole for other readers."""
@@ -78,9 +97,9 @@ class RankRequest:
         if self.is_given:
             return self._given(group)
         if self._rank is not None or (for_trainer and group.divides and not self._may_divide_itself):
-            return group.share
+            return self._unasked(group.share)
         if group.share.world_size > 1 and not self._is_divided:
-            raise _rank_needed(group.name, group.process.world_size)
+            raise _rank_needed(group.name, group.process.world_size, may_divide_itself=self._may_divide_itself)
         return EVERYTHING
 
     def _given(self, group: Group) -> View:

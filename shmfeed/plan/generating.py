@@ -15,6 +15,7 @@ from shmfeed.plan.phases import Phase
 from shmfeed.plan.planner import Context, Planner, Route, Start, Steps
 from shmfeed.plan.regions import Job
 from shmfeed.plan.tasks import Generate, Span
+from shmfeed.protocol import MAX_STEPS
 
 # Shards take turns, this many at a time. It is fixed, since it sets the order.
 OPEN_SHARDS = 32
@@ -33,8 +34,16 @@ class Runs:
         self._context, self._numbers = context, count(1)
         self._by_epoch: dict[int, int] = {}
         self._readers: Counter[int] = Counter()
+        self._least_epoch, self._any_has_ended = MAX_STEPS, False
+
+    def note_end(self) -> None:
+        self._any_has_ended = True
+
+    def follows_cut(self, epoch: int) -> bool:
+        return epoch > self._least_epoch and not self._any_has_ended
 
     def open(self, epoch: int) -> int:
+        self._least_epoch = min(self._least_epoch, epoch)
         if not self._context.shared:
             return next(self._numbers)
         self._by_epoch[epoch] = run = self._by_epoch.pop(epoch, None) or next(self._numbers)
@@ -94,6 +103,9 @@ class GeneratorPlanner(PhasedPlanner):
         self._stated_total = route.stated_total
         self._run_epoch = start.epoch if route.total is None else 0
         self._runs, self._run = runs, runs.open(self._run_epoch)
+        self._follows_cut = runs.follows_cut(self._run_epoch)
+        # The ranks of an endless run may as well draw samples of their own.
+        self._must_repeat = route.total is None and bool(start.view.world_size > 1 or start.view.base or start.step)
         #: Shards that proved endless, so that another was opened beside them.
         self._extra_shards = 0
         self._unopened = iter(range(route.shards))
@@ -103,7 +115,8 @@ class GeneratorPlanner(PhasedPlanner):
     def _want(self, shard: int, start: int, digest: int) -> Job:
         planned = self.route.open_shards
         group = max(self.context.input_estimate.group * planned // (planned + self._extra_shards), 1)
-        work = Generate(self._run_epoch, self._run, shard, start, group, digest)
+        checks = {"must_repeat": self._must_repeat, "follows_cut": self._follows_cut}
+        work = Generate(self._run_epoch, self._run, shard, start, group, digest, **checks)
         return self.context.inputs.want((self._run, shard, start), work, tag=next(_tags))
 
     def _open(self, how_many: int) -> list[_Shard]:
@@ -120,6 +133,7 @@ class GeneratorPlanner(PhasedPlanner):
     def _enter_next_phase(self) -> bool:
         if not self._shards:
             self._ended = True
+            self._runs.note_end()
             return False
         shard = self._shards[0]
         if not shard.groups:

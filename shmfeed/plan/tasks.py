@@ -163,6 +163,10 @@ class Generate(Work, frozen=True):
     digest: int
     #: Whether it was done before, so that the same number of items is expected.
     exact: bool = False
+    #: Whether other processes take the rest of the epoch, as ranks do, or did before a resume.
+    must_repeat: bool = False
+    #: Whether it follows an earlier epoch, where no run has reached its end.
+    follows_cut: bool = False
     replays: ClassVar[bool] = True
 
     @property
