@@ -89,6 +89,8 @@ class Info(Record, frozen=True):
     may_divide_itself: bool = False
     #: Whether that is so likely that only a rank given as a number divides it.
     names_a_rank: bool = False
+    #: The `__len__` of a DataLoader's iterable, which may be only an estimate.
+    hinted_samples: int | None = None
     #: Whether it stands for a DataLoader, so that tensors arrive as tensors, and arrays as arrays.
     keeps_types: bool = False
     #: The parts of the user's objects that change as they are read, such as a cache.

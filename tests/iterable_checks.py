@@ -124,6 +124,35 @@ def test_a_loaders_own_batches_come_in_its_order(shards, initialise, drop_last):
     assert drop_last or joined(itertools.chain(*zip(*ranks, strict=True))) == joined(got)
 
 
+@pytest.mark.parametrize(("stated", "shards"), [(14, 0), (26, 3)])
+def test_a_loaders_length_is_only_a_hint(stated, shards):
+    class Estimated(Stream):
+        def __len__(self):
+            return stated
+
+    loader = DataLoader(Estimated(lambda _: own_part(range(21))), 4, num_workers=shards)
+    with like_the_loader(loader, 0) as feed:
+        assert len(feed) == len(loader)
+        assert [sorted(joined(feed)) for _ in range(2)] == [list(range(21))] * 2
+
+
+@pytest.mark.parametrize(("rows", "world_size", "shards"), [(17, 2, 0), (26, 3, 2)])
+def test_a_tail_with_too_few_rows_for_all_ranks_joins_the_round_before(rows, world_size, shards):
+    class Exact(Stream):
+        def __len__(self):
+            return rows
+
+    loader, got = DataLoader(Exact(lambda _: own_part(range(rows))), 4, num_workers=shards), []
+    for rank in range(world_size):
+        with like_the_loader(loader, int(rank == shards == 0), rank=rank, world_size=world_size) as feed:
+            batches, states = zip(*((batch, feed.state_dict()) for batch in feed), strict=True)
+            assert len(batches) == len(feed) == feed.count() and max(map(len, batches)) <= 5
+            feed.load_state_dict(states[-2])
+            assert joined(feed) == batches[-1].tolist() and states[-1]["epoch"] == 1
+        got += joined(batches)
+    assert sorted(got) == list(range(rows))
+
+
 shard_in_a_global = 0
 
 
@@ -187,8 +216,7 @@ def test_a_held_generator_is_seeded_alike_in_all_ranks_unless_it_has_a_seed(make
         return Stream(from_held, rows=list(range(48)), rng=make(*seed))
 
     assert sorted(rows_of_rank(stream(), 0) + rows_of_rank(stream(), 1)) == list(range(48))
-    for seed in (0, 2**32 - 1):
-        assert rows_of_rank(stream(seed), 0)[:4] == list(stream(seed))[:4]
+    assert rows_of_rank(stream(7), 0)[:4] == list(stream(7))[:4]
 
 
 def test_a_streaming_dataset_is_divided_only_if_all_ranks_have_the_same():

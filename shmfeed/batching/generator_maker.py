@@ -1,6 +1,7 @@
 """The Maker of a source that can only be iterated."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from shmfeed.arena.layout import Sink
@@ -74,7 +75,15 @@ class IterableMaker(GeneratorMaker):
     batcher_class, runner_class = ChunkBatcher, Iterables
 
     def route(self, sizes: Sizes, **common: Any) -> Route:
-        return super().route(sizes, opens_all=True, stated_total=self.recipe.source.stated_total(), **common)
+        source = self.recipe.source
+        if source.loader is None:
+            return super().route(sizes, opens_all=True, stated_total=source.stated_samples(), **common)
+        # A collate function for one sample may not take two.
+        return super().route(sizes, opens_all=True, joins_short_tail=source.loader.batch_size > 1, **common)
+
+    def traits(self) -> LoaderTraits:
+        source = self.recipe.source
+        return replace(super().traits(), hinted_samples=source.loader and source.stated_samples())
 
     def identity(self) -> dict[str, Any]:
         loader = self.recipe.source.loader

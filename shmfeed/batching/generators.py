@@ -55,7 +55,7 @@ class Generators:
 
     def generate(self, work: Generate, sink: Sink) -> tuple[ItemFacts, ShmfeedError | None]:
         """Put the shard's next items in the sink. An error comes after those that were yielded before it."""
-        shard, rows = self._reach(work), list[int]()
+        shard, rows, samples = self._reach(work), list[int](), list[int]()
         deadline, ended, failure = perf_counter() + MAX_GROUP_SECONDS, False, None
         try:
             while len(rows) < work.count and (not rows or work.exact or perf_counter() < deadline):
@@ -66,6 +66,7 @@ class Generators:
                 if not self._put(shard, batch, sink):
                     break
                 rows.append(count)
+                samples += self._samples_in(batch)
                 shard.advance()
                 shard.empty = 0 if count else shard.empty + 1
                 if shard.empty == MAX_EMPTY:
@@ -74,7 +75,7 @@ class Generators:
                     )
         except ShmfeedError as error:
             failure = error
-        return ItemFacts(rows, ended, shard.digest, endless=shard.endless and not work.start), failure
+        return ItemFacts(rows, ended, shard.digest, shard.endless and not work.start, samples), failure
 
     def _put(self, shard: Shard, batch: Batch, sink: Sink) -> bool:
         with suppress(NoRoom):
@@ -132,6 +133,10 @@ class Generators:
 
     def _positions(self, work: Generate, shard: Shard, batch: Batch) -> int:
         return positions_in(batch, self._recipe, self._describe(work.shard, shard.position))
+
+    def _samples_in(self, batch: Batch) -> list[int]:
+        """Its entry in `ItemFacts.samples`, if it has one."""
+        return []
 
     def _describe(self, shard: int, item: int) -> str:
         return self._source.describe(shard, item)

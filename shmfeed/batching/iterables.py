@@ -52,6 +52,9 @@ class Iterables(Generators):
     def _positions(self, work: Generate, shard: Shard, batch: Batch) -> int:
         return 1 if self._source.whole else chunks.length_of(batch)
 
+    def _samples_in(self, batch: Batch) -> list[int]:
+        return [chunks.length_of(batch)]
+
     def _describe(self, shard: int, item: int) -> str:
         return self._source.describe(shard, item * self.original.chunk_size)
 

@@ -231,6 +231,7 @@ def make_plan(maker: Maker, sizes: Sizes, *, page_table_bytes: int = 0, **learnt
         indivisible=loader.indivisible,
         may_divide_itself=loader.may_divide_itself,
         names_a_rank=loader.names_a_rank,
+        hinted_samples=loader.hinted_samples,
         keeps_types=recipe.loader is not None,
         **learnt,
     )

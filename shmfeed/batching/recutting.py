@@ -15,7 +15,7 @@ from shmfeed.errors import UsageError, UserCodeError
 from shmfeed.formats.array import Indices
 from shmfeed.plan.phases import Phase, phases_over
 from shmfeed.plan.recipe import Recipe
-from shmfeed.plan.shares import piece_of
+from shmfeed.plan.shares import even_part, piece_of
 from shmfeed.plan.tasks import Span
 
 
@@ -104,15 +104,18 @@ class GeneratorBatcher(ItemBatcher):
     def make(self, span: Span, sink: Sink) -> None:
         if span.piece is None:
             return super().make(span, sink)
-        lengths = [self._length(span.epoch, position) for position in range(span.start, span.end)]
-        batch, rows = piece_of(lengths, *span.piece)
-        part = self._mapped_rows(span.epoch, span.start + batch, rows, None)
+        part = self._piece(span, *span.piece)
         # The position that the rank would have in a whole round, so that map_batch draws anew for each piece.
         position = span.start + span.piece[0]
         # It is the task's only batch, and so it fits.
         super().finish([part] if part else [], span.epoch, position, position + 1, sink)
         self._doubt(self._item(span.start))
         return None
+
+    def _piece(self, span: Span, rank: int, world_size: int) -> Gathered | None:
+        lengths = [self._length(span.epoch, position) for position in range(span.start, span.end)]
+        batch, rows = piece_of(lengths, rank, world_size)
+        return self._mapped_rows(span.epoch, span.start + batch, rows, None)
 
     def finish(self, parts: Sequence[Gathered], epoch: int, start: int, end: int, sink: Sink) -> bool:
         fits = super().finish(parts, epoch, start, end, sink)
@@ -176,14 +179,30 @@ class ChunkBatcher(GeneratorBatcher):
         return chunks.length_of(self._item(position))
 
     def _mapped_rows(self, epoch: int, position: int, rows: slice | None, sink: Sink | None) -> Gathered | None:
-        chunk, places = self._item(position), range(self._length(epoch, position))[rows or slice(None)]
-        return self.stack(
-            len(places),
-            epoch,
-            lambda nth: (position * ROWS_PER_POSITION + places[nth], chunks.sample_of(chunk, places[nth])),
-            lambda nth: f"sample {places[nth]} of {self.describe(epoch, position, position + 1)}",
-            sink,
-        )
+        return self._stacked(epoch, self._places(position, position + 1)[rows or slice(None)], sink)
+
+    def _piece(self, span: Span, rank: int, world_size: int) -> Gathered | None:
+        if span.size < world_size:
+            return super()._piece(span, rank, world_size)
+        # A short tail has joined the round before it.
+        places = self._places(span.start, span.end)
+        return self._stacked(span.epoch, places[even_part(len(places), rank, world_size)], None)
+
+    def _places(self, start: int, end: int) -> list[tuple[int, Batch, int]]:
+        """For each sample of those whole chunks: the chunk's position, the chunk, and its own place in that."""
+        items = [(position, self._item(position)) for position in range(start, end)]
+        return [(position, chunk, place) for position, chunk in items for place in range(chunks.length_of(chunk))]
+
+    def _stacked(self, epoch: int, places: list[tuple[int, Batch, int]], sink: Sink | None) -> Gathered | None:
+        def sample(nth: int) -> tuple[int, Any]:
+            position, chunk, place = places[nth]
+            return position * ROWS_PER_POSITION + place, chunks.sample_of(chunk, place)
+
+        def where(nth: int) -> str:
+            position, _, place = places[nth]
+            return f"sample {place} of {self.describe(epoch, position, position + 1)}"
+
+        return self.stack(len(places), epoch, sample, where, sink)
 
     def own(self, sample: Any) -> Any:
         # What comes out of a chunk is a copy already.

@@ -75,11 +75,16 @@ class FeedCore:
 
     def length(self) -> int:
         """This rank's steps in a whole epoch."""
-        if not self.info.known_length:
+        if not self.has_length:
             raise UnknownLengthError(
                 "This source's length is unknown. Give steps=N to shmfeed.generator or shmfeed.samples for one."
             )
-        return self.share_now(for_trainer=True).count()
+        share = self.share_now(for_trainer=True)
+        return share.count() if share.hinted_steps is None else share.hinted_steps
+
+    @property
+    def has_length(self) -> bool:
+        return self.info.known_length or self.info.hinted_samples is not None
 
     # ---- Reading
 

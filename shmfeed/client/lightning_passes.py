@@ -117,7 +117,7 @@ class LightningPasses:
         core, start = self._core, self._start(trainer, share)
         this = self._training = TrainingPass(trainer, share, start)
         # Where the length is unknown, Lightning takes a batch ahead from iterators that it then drops.
-        spent_at = 1 if core.info.known_length else 2
+        spent_at = 1 if core.has_length else 2
         with closing(share.read(start, may_skip=True)) as steps:
             for batch, after in convert(steps):
                 this.note_taken(after)

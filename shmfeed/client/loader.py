@@ -210,7 +210,7 @@ class Loader:
 
     def _pass_from(self, step: int) -> Iterator[Any]:
         trainer = self._transformers_trainer()
-        if trainer and not self._core.info.known_length:
+        if trainer and not self._core.has_length:
             at = accelerate_passes.find_step(self._core, step, trainer.args.gradient_accumulation_steps)
             self._core.bookmark.set_epoch(at.epoch)
             self._uncounted_epochs, step = at.epoch, at.step

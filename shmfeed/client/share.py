@@ -40,7 +40,7 @@ class Share:
         """
         if self._supplier.begin_pass(at.epoch):
             self._cursors.drop_all()
-        hooked, counts = self._info.hooked, self._info.counts
+        hooked, counts, hinted = self._info.hooked, self._info.counts, self.hinted_steps
         with self._cursors.borrow(self.view, at, repeat=repeat) as cursor:
             while (batch := cursor.next()) is not END:
                 if batch is None:
@@ -53,7 +53,7 @@ class Share:
                     )
                 if hooked and cursor.step == at.step + 1:
                     self._note_witness(at, batch)
-                if counts and self.is_counted and cursor.step == self.count(at.base):
+                if cursor.step == hinted or (counts and self.is_counted and cursor.step == self.count(at.base)):
                     # The end comes in a notice of its own, which a loop that stops here would never take.
                     cursor.at_end()
                 yield batch, cursor.position
@@ -73,6 +73,15 @@ class Share:
     def is_counted(self) -> bool:
         """Whether `count` holds for every epoch, and takes no pass over the source."""
         return self._info.known_length and bool(self._counts)
+
+    @property
+    def hinted_steps(self) -> int | None:
+        """What a DataLoader over an iterable would give as its length. The epoch ends where the iterable does."""
+        if self._info.hinted_samples is None:
+            return None
+        batch_size, drop_last = self._info.identity["loader"]
+        rounds, rest = divmod(self._info.hinted_samples, batch_size * self.view.world_size)
+        return int(rounds + (rest >= self.view.world_size and not drop_last))
 
     def steps_left(self, at: Position) -> int:
         return self.count(at.base) - at.step

@@ -14,6 +14,7 @@ from shmfeed.plan.phased import PhasedPlanner
 from shmfeed.plan.phases import Phase
 from shmfeed.plan.planner import Context, Planner, Route, Start, Steps
 from shmfeed.plan.regions import Job
+from shmfeed.plan.shares import RankShare
 from shmfeed.plan.tasks import Generate, Span
 from shmfeed.protocol import MAX_STEPS
 
@@ -68,6 +69,8 @@ class GeneratorRoute(Route, frozen=True, kw_only=True):
     opens_all: bool = False
     #: The positions that a run has by the word of the user's `__len__`, which it is held to.
     stated_total: int | None = None
+    #: Whether last batches with fewer samples than there are ranks join the round before. Its Batcher must know that.
+    joins_short_tail: bool = False
 
     @property
     def known_total(self) -> int | None:
@@ -106,11 +109,19 @@ class GeneratorPlanner(PhasedPlanner):
         self._follows_cut = runs.follows_cut(self._run_epoch)
         # The ranks of an endless run may as well draw samples of their own.
         self._must_repeat = route.total is None and bool(start.view.world_size > 1 or start.view.base or start.step)
+        #: The samples in the latest items, where a short tail may have to join the round before.
+        self._latest = deque[int](maxlen=start.view.world_size) if route.joins_short_tail else None
         #: Shards that proved endless, so that another was opened beside them.
         self._extra_shards = 0
         self._unopened = iter(range(route.shards))
         self._shards = deque(self._open(route.open_shards))
         self._phase_numbers = count()
+
+    def _share_of(self, total: int | None) -> RankShare:
+        if self._latest is None:
+            return super()._share_of(total)
+        drop_last, latest = self.route.drop_last, list(self._latest)
+        return RankShare(total, self.start.view, None, drop_last=drop_last, cuts_batches=True, last_lengths=latest)
 
     def _want(self, shard: int, start: int, digest: int) -> Job:
         planned = self.route.open_shards
@@ -148,6 +159,8 @@ class GeneratorPlanner(PhasedPlanner):
             slices, rows = [(job.tag, 0, 1)], [done.items.rows[shard.used]]
             self.context.inputs.want_again([job])
             self._enter(Phase.of(next(self._phase_numbers), self._reach, slices, rows, shard.used), [job])
+            if self._latest is not None:
+                self._latest.append(done.items.samples[shard.used])
             shard.used += 1
             self._shards.rotate(-1)
             if done.items.endless and shard.used == 1:
@@ -190,8 +203,8 @@ class GeneratorPlanner(PhasedPlanner):
 
     def _wrong_length(self, found: object) -> UserCodeError:
         return UserCodeError(
-            f"By its __len__, the iterable has {self._stated_total} {'samples' if self.route.batch_size else 'batches'}"
-            f", but it gave {found} in epoch {self.start.epoch}. Correct its __len__, or remove it."
+            f"By its __len__, the iterable has {self._stated_total} samples, but it gave {found} in epoch "
+            f"{self.start.epoch}. Correct its __len__, or remove it."
         )
 
     def _epochs_before(self) -> int:
@@ -214,7 +227,7 @@ class GeneratorPlanner(PhasedPlanner):
 
     def count_steps(self) -> int | None:
         total = self.route.known_total or self._count_rows()
-        return None if total is None else self.route.share(total, self.start.view).steps
+        return None if total is None else self._share_of(total).steps
 
     def awaited(self) -> list[Job]:
         return list(islice(self._shards[0].groups, 1)) if self._shards else []

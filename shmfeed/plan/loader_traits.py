@@ -11,10 +11,11 @@ from shmfeed.protocol import View
 class LoaderTraits:
     #: The share that a feed takes where it is given no rank.
     share: View | None = None
-    #: These three are as in `Info`.
+    #: These four are as in `Info`.
     indivisible: str | None = None
     may_divide_itself: bool = False
     names_a_rank: bool = False
+    hinted_samples: int | None = None
     #: Whether its collate function is known not to write to samples, which then need no copies.
     only_reads_samples: bool = False
     #: Whether the generators that its sampler holds go on from their own state, and are not seeded.

@@ -31,7 +31,7 @@ class PhasedPlanner(Planner):
 
     def _fell_short(self, count: int) -> Steps | None:
         """The input has ended before the next step's last position."""
-        self.share = self.route.share(self._counted(), self.start.view)
+        self.share = self._share_of(self._counted())
         return self.next_steps(count)
 
     def _enter(self, phase: Phase, inputs: list[Job]) -> None:

@@ -113,7 +113,10 @@ class Planner:
 
     @cached_property
     def share(self) -> RankShare:
-        return self.route.share(self.route.total, self.start.view)
+        return self._share_of(self.route.total)
+
+    def _share_of(self, total: int | None) -> RankShare:
+        return self.route.share(total, self.start.view)
 
     def next_steps(self, count: int) -> Steps | None:
         """Up to `count` steps, or None while that depends on an input which is not yet made."""

@@ -16,13 +16,23 @@ UNKNOWN = 1 << 62
 
 class RankShare:
     def __init__(
-        self, total: int | None, view: View, batch_size: int | None, *, drop_last: bool, cuts_batches: bool = False
+        self,
+        total: int | None,
+        view: View,
+        batch_size: int | None,
+        *,
+        drop_last: bool,
+        cuts_batches: bool = False,
+        last_lengths: Sequence[int] | None = None,
     ) -> None:
-        """With no `batch_size`, positions are whole batches, which are divided only with `cuts_batches`."""
+        """With no `batch_size`, positions are whole batches, which are divided only with `cuts_batches`.
+
+        Given `last_lengths`, the rows in each of the last batches, a tail with too few joins the round before.
+        """
         self.view, self.unit = view, batch_size or 1
         self.round = self.unit * view.world_size
         self.is_final, self._has_rows = total is not None, batch_size is not None
-        self._joins_tail = self._has_rows and view.world_size > 1 and not drop_last
+        self._joins_tail = (self._has_rows or last_lengths is not None) and view.world_size > 1 and not drop_last
         left = max((UNKNOWN if total is None else total) - view.base, 0)
         self.rounds, self.tail = divmod(left, self.round)
         if drop_last or total is None:
@@ -33,10 +43,11 @@ class RankShare:
                 f"{left} whole batches do not divide among {view.world_size} ranks. {first_remedy}, "
                 "or a batch_size so that their rows can be divided."
             )
-        if self._joins_tail and 0 < self.tail < view.world_size:
+        tail_rows = sum(last_lengths[-self.tail :]) if last_lengths and self.tail else self.tail
+        if self._joins_tail and 0 < tail_rows < view.world_size:
             if not self.rounds:
                 raise UsageError(
-                    f"Only {left} rows {'remain' if view.base else 'exist'} for {view.world_size} ranks, and each "
+                    f"Only {tail_rows} rows {'remain' if view.base else 'exist'} for {view.world_size} ranks, and each "
                     "needs at least one. Use fewer ranks" + (", or resume at the next epoch." if view.base else ".")
                 )
             self.rounds, self.tail = self.rounds - 1, self.tail + self.round
@@ -62,11 +73,11 @@ class RankShare:
             return Span(epoch, start + rank * self.unit, self.unit, self.round, min(count, self.rounds - step))
         if not self._has_rows:
             return Span(epoch, start, self.tail, piece=(rank, self.view.world_size))
-        rows = _even_part(self.tail, rank, self.view.world_size)
+        rows = even_part(self.tail, rank, self.view.world_size)
         return Span(epoch, start + rows.start, rows.stop - rows.start)
 
 
-def _even_part(rows: int, place: int, parts: int) -> slice:
+def even_part(rows: int, place: int, parts: int) -> slice:
     each, extra = divmod(rows, parts)
     start = place * each + min(place, extra)
     return slice(start, start + each + (place < extra))
@@ -87,4 +98,4 @@ def piece_of(lengths: Sequence[int], rank: int, world_size: int) -> tuple[int, s
         sizes = [length / max(count, 1) for length, count in zip(lengths, pieces, strict=True)]
         pieces[sizes.index(max(sizes))] += 1
     batch, place = [(batch, place) for batch, count in enumerate(pieces) for place in range(count)][rank]
-    return batch, _even_part(lengths[batch], place, pieces[batch])
+    return batch, even_part(lengths[batch], place, pieces[batch])

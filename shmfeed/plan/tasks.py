@@ -63,6 +63,8 @@ class ItemFacts(Record, frozen=True):
     ended: bool = False
     digest: int = 0
     endless: bool = False
+    #: Of an iterable: the samples in each chunk.
+    samples: list[int] = []
 
 
 class Usage(Record, frozen=True):

@@ -33,9 +33,6 @@ class Generated:
         """What it holds of the user's, by name."""
         return [("the generator", self.function), ("shards", self.shards)]
 
-    def stated_total(self) -> int | None:
-        return None
-
     def _refuse(self, *_: object, **__: object) -> NoReturn:
         raise UsageError(
             "A generator or iterable cannot be indexed, so it refuses selection, split and sliding. Make one "

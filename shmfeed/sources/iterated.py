@@ -52,19 +52,13 @@ class Iterated(Generated):
     def describe(self, shard: int, item: int) -> str:
         return f"sample {item} of {self.label}" + ("" if self.shards is None else f" in shard {shard}")
 
-    def stated_total(self) -> int | None:
-        """The positions in an epoch, where they follow from the object's `__len__`."""
+    def stated_samples(self) -> int | None:
+        """By the object's `__len__`."""
         samples = 0
         # A chain of datasets has `__len__` even where its parts do not.
         with suppress(TypeError, NotImplementedError, AssertionError):
             samples = len(self.function) if isinstance(self.function, Sized) and self.steps is None else 0
-        if self.loader is None:
-            return samples or None
-        if len(self.shards or ()) > 1:
-            # Each shard may end with a short batch.
-            return None
-        full, rest = divmod(samples, self.loader.batch_size)
-        return full + bool(rest and not self.loader.drop_last) or None
+        return samples or None
 
 
 def is_iterable(found: object) -> bool:
