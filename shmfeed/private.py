@@ -196,7 +196,8 @@ def start(
     else:
         raise UsageError("With workers=0 there is no server for others to connect to. Leave name out, or give workers.")
     try:
-        feed = Feed(supplier, view, supplier.close, rank, Originals(pipeline.dataset, stated_epoch))
+        originals = Originals(pipeline.dataset, stated_epoch, is_divided=bool(loader and loader.share))
+        feed = Feed(supplier, view, supplier.close, rank, originals)
         if first_epoch:
             feed.set_epoch(first_epoch)
         return feed

@@ -1,7 +1,7 @@
 """A feed's passes under accelerate, and under transformers' Trainer, which is built on it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -45,6 +45,15 @@ def attach(core: FeedCore, accelerator: Any, trainer: Any = None) -> None:
             f"world_size={due.world_size} to the feed."
         )
     accelerate_gather.allow_uneven_batches(accelerator)
+    core.told_lengths.is_prepared = True
+
+
+def told_length(core: FeedCore, *, gives_tensors: bool) -> int:
+    """For `len`. A feed whose share the script has set itself never gives the undivided length."""
+    steps, is_set = core.length(), core.request.is_given or core.came_divided
+    if core.told_lengths.tells_undivided(can_be_undivided=gives_tensors and not is_set):
+        return core.supplier.measure(View())
+    return steps
 
 
 def _processes_with_the_same_batch(accelerator: Any, trainer: Any) -> int:
@@ -60,6 +69,8 @@ def next_pass(core: FeedCore, convert: Convert, accelerator: Any, trainer: Any =
     if trainer:
         # It repeats each loss by its own setting, whatever the batch's size. It drops this after each evaluation.
         trainer.gather_function = _gather_for_trainer(trainer)
+    else:
+        core.told_lengths.check_schedulers(accelerator)
     gradients._add_dataloader(progress)
     try:
         yield from core.next_pass(lambda steps: _telling_the_last(convert(steps), progress))
@@ -80,12 +91,13 @@ def _telling_the_last(steps: Iterator[tuple[Any, Position]], progress: Progress)
     current = next(steps, None)
     while current:
         following = next(steps, None)
-        progress.feed_batch, progress.end_of_dataloader = current[0], following is None
-        yield current
+        batch, after = current
+        progress.feed_batch, progress.end_of_dataloader = batch, following is None
+        yield batch, after.next_epoch if following is None and after.is_mid_epoch else after
         current = following
 
 
-def pass_from(core: FeedCore, convert: Convert, step: int) -> Iterator[Any]:
+def pass_from(core: FeedCore, convert: Convert, step: int) -> Generator[Any, None, None]:
     """For the loader that `skip_first_batches` makes. It takes a batch ahead, and itself tells accelerate the last."""
 
     def one_behind(steps: Steps) -> Steps:
@@ -106,8 +118,11 @@ def save(core: FeedCore) -> dict[str, Any]:
 def load_epoch(core: FeedCore, saved: dict[str, Any]) -> None:
     """For `load_state`. A script passes over a DataLoader's trained batches itself, so the step is left to it."""
     # An epoch's number has a meaning in any pipeline.
-    epoch, is_broken_off = state.load(saved, identity={}).epoch, bool(saved.get("broken_off"))
-    core.bookmark.load(Position(epoch + 1 if is_broken_off else epoch), follows_break=is_broken_off)
+    loaded, is_broken_off = state.load(saved, identity={}), bool(saved.get("broken_off"))
+    # With no length to compare them to, any steps that are skipped at an epoch's edge are those of the one before.
+    is_at_unknown_edge = not (loaded.position or core.info.known_length)
+    epoch = loaded.epoch + 1 if is_broken_off else loaded.epoch
+    core.bookmark.load(Position(epoch), follows_break=is_broken_off or is_at_unknown_edge)
 
 
 def find_step(core: FeedCore, batches: int, accumulated: int) -> Position:

@@ -3,11 +3,12 @@
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple, TypeAlias
 
 from shmfeed.client import lightning_frames, state
+from shmfeed.client.accelerate_lengths import ToldLengths
 from shmfeed.client.callers import caller
 from shmfeed.client.cursor import CursorPool
 from shmfeed.client.position import STEP_LIMIT, Bookmark, Position
@@ -28,6 +29,8 @@ class Originals(NamedTuple):
     dataset: object = None
     #: Gives the epoch that it has last set on its DataLoader's own sampler or dataset.
     stated_epoch: Callable[[], int] | None = None
+    #: Whether that DataLoader took only this rank's share.
+    is_divided: bool = False
 
 
 class FeedCore:
@@ -36,7 +39,7 @@ class FeedCore:
     def __init__(
         self, supplier: Supplier, view: View, close: Callable[[], None], rank: int | str | None, originals: Originals
     ) -> None:
-        self.dataset, self._stated_epoch = originals
+        self.dataset, self._stated_epoch, self.came_divided = originals
         self._last_stated = self._stated_epoch() if self._stated_epoch else 0
         self.supplier, self.info = supplier, supplier.info
         self._close = weakref.finalize(self, close)
@@ -44,7 +47,7 @@ class FeedCore:
         self.request = RankRequest(
             rank, view, may_divide_itself=self.info.may_divide_itself, names_a_rank=self.info.names_a_rank
         )
-        self.bookmark = Bookmark()
+        self.bookmark, self.told_lengths = Bookmark(), ToldLengths()
         #: The share in whose steps the bookmark counts.
         self.share = Share(supplier, self._cursors, view)
         self._shares = {view: self.share}
@@ -115,7 +118,7 @@ class FeedCore:
 
     def next_pass(
         self, convert: Convert = iter, *, python_loop: bool = True, from_step: int | None = None
-    ) -> Iterator[Any]:
+    ) -> Generator[Any, None, None]:
         """One epoch, which the bookmark chooses at the first batch, and then follows."""
         self.follow_group()
         bookmark = self.bookmark

@@ -55,8 +55,8 @@ class Loader:
         return True
 
     def __len__(self) -> int:
-        """This rank's steps in a whole epoch."""
-        return self._core.length()
+        """This rank's steps in a whole epoch. Until accelerate prepares it, those of all ranks, as in a DataLoader."""
+        return accelerate_passes.told_length(self._core, gives_tensors=self._gives_tensors)
 
     # ---- Passes
 
@@ -66,7 +66,7 @@ class Loader:
         trainer = self._transformers_trainer()
         if accelerator := trainer.accelerator if trainer else self._accelerator:
             return accelerate_passes.next_pass(self._core, self._as_tensors(), accelerator, trainer)
-        return self._core.next_pass(convert)
+        return self._core.told_lengths.unprepared_pass(self._core.next_pass(convert))
 
     def _as_tensors(self) -> Convert:
         # A plain Feed must not import torch.
@@ -106,6 +106,9 @@ class Loader:
         asking = caller()
         if asking.is_function("accelerate", "prepare"):
             self._require_tensors(asking)
+        if self._gives_tensors and asking.module.startswith("keras.src.trainers.data_adapters"):
+            # It would take this for a DataLoader, and start every fit at epoch 0.
+            raise UsageError("Keras was given a feed in place of a DataLoader. Give it feed.keras() instead.")
         if not self._passes_for_dataloader():
             return type(self)
         if _is_skipping():
@@ -214,4 +217,7 @@ class Loader:
             at = accelerate_passes.find_step(self._core, step, trainer.args.gradient_accumulation_steps)
             self._core.bookmark.set_epoch(at.epoch)
             self._uncounted_epochs, step = at.epoch, at.step
-        return accelerate_passes.pass_from(self._core, self._as_tensors(), step)
+        if self._accelerator and not trainer:
+            self._core.told_lengths.check_schedulers(self._accelerator)
+        batches = accelerate_passes.pass_from(self._core, self._as_tensors(), step)
+        return batches if trainer or self._accelerator else self._core.told_lengths.unprepared_pass(batches)

@@ -89,7 +89,7 @@ class Bookmark:
         self.is_loaded = False
         #: The steps that were left there of the trainer's epoch, where what was loaded says so.
         self._steps_left: int | None = None
-        #: Whether it is the epoch after one that a loop had broken off.
+        #: Whether it is the epoch after one that a loop had broken off, or whose length is unknown.
         self._follows_break = False
         #: The Keras fit that is under way, or was interrupted.
         self.unfinished_fit: Any = None

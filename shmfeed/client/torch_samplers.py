@@ -5,6 +5,7 @@ from typing import NoReturn
 
 from torch.utils.data import DistributedSampler
 
+from shmfeed.client.accelerate_passes import told_length
 from shmfeed.client.core import FeedCore
 from shmfeed.errors import UnknownLengthError, UsageError
 
@@ -54,4 +55,4 @@ class FeedBatchSampler:
         self.even_batches = False
 
     def __len__(self) -> int:
-        return self._core.length()
+        return told_length(self._core, gives_tensors=True)

@@ -1,6 +1,8 @@
 """Checks of accelerate and transformers' Trainer. `test_accelerate.py` runs each in every process of a group."""
 
+import gc
 import json
+import math
 import os
 import sys
 import traceback
@@ -13,7 +15,8 @@ import torch
 import transformers
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 from accelerate.state import AcceleratorState, GradientState
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
+from tqdm import tqdm
 
 import shmfeed
 
@@ -231,6 +234,90 @@ def check_the_feed_of_a_dataloader_is_prepared_as_it_is():
     for loader, first in [(skip_first_batches(feed, 2), 8 * WORLD), (feed, 0)]:
         gathered = [accelerator.gather_for_metrics(batch["labels"]) for batch in loader]
         assert torch.cat(gathered).tolist() == list(range(first, ROWS))
+
+
+def check_a_state_of_the_last_batch_of_unknown_length_resumes_at_the_next_epoch():
+    def values(loader):
+        return [batch["x"].tolist() for batch in loader]
+
+    for skipped in (0, 1):
+        accelerator, steps = new_accelerator(), skipped
+        loader = accelerator.prepare(of_unknown_length().torch())
+        for _ in skip_first_batches(loader, skipped) if skipped else loader:
+            steps += 1
+            if accelerator.gradient_state.end_of_dataloader:
+                accelerator.save_state(f"last-{skipped}")
+        expected = values(loader)
+        accelerator.wait_for_everyone()
+        # A script goes on with the next epoch, or skips the whole of the one that it had reached.
+        for trained in (None, 0, steps):
+            accelerator = new_accelerator()
+            loader = accelerator.prepare(of_unknown_length().torch())
+            accelerator.load_state(f"last-{skipped}")
+            seen = [] if trained is None else values(skip_first_batches(loader, trained))
+            assert seen + (values(loader) if trained != 0 else []) == expected, (skipped, trained)
+
+
+def learning_rates(accelerator, loader, size):
+    """Of each step of two epochs. `size` gives the scheduler's steps, from the loader as it is before `prepare`."""
+    optimizer, rates = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 0.1), []
+    scheduler = transformers.get_scheduler("linear", optimizer, 2, size(loader))
+    optimizer, loader, scheduler = accelerator.prepare(optimizer, loader, scheduler)
+    for _ in range(2):
+        for _ in loader:
+            with accelerator.accumulate():
+                optimizer.step(), scheduler.step()
+            rates += scheduler.get_last_lr()
+    return len(loader), rates
+
+
+def check_a_scheduler_that_is_sized_before_prepare_runs_as_with_a_dataloader():
+    def after_a_peek(loader):
+        len(loader), next(iter(loader))
+        return 2 * len(loader)
+
+    def with_max_train_steps(loader):
+        len(loader)
+        return 7 * WORLD
+
+    # While a Trainer of an earlier check lives, lengths are those of one process.
+    gc.collect()
+    for accumulated, size in [
+        (1, lambda loader: 2 * len(loader)),
+        (1, lambda loader: 2 * len(loader.batch_sampler)),
+        (1, after_a_peek),
+        (2, with_max_train_steps),
+        (2, lambda loader: 2 * len(loader) // 2),
+        (3, lambda loader: 2 * math.ceil(len(loader) / 3)),
+        (3, lambda loader: 2 * math.ceil(math.ceil(len(loader) / WORLD) / 3) * WORLD),
+    ]:
+        theirs, *ours = (
+            learning_rates(new_accelerator(gradient_accumulation_steps=accumulated), loader, size)
+            for loader in (DataLoader(range(ROWS), 4), from_dataloader(), start().torch())
+        )
+        assert ours == [theirs, theirs]
+
+
+def check_together_a_length_that_was_the_wrong_one_raises():
+    AcceleratorState._reset_state(reset_partial_state=False)
+    early = from_dataloader()
+    share = len(early)
+    with pytest.raises(shmfeed.UsageError, match="2 times too fast"):
+        learning_rates(new_accelerator(), early, lambda _: 2 * share)
+    divided = from_dataloader(sampler=DistributedSampler(range(ROWS)))
+    assert len(divided) == len(start()) == share == 5
+    with pytest.raises(shmfeed.UsageError, match="2 times too fast"):
+        learning_rates(new_accelerator(), divided, len)
+
+    accelerator, unprepared, read_at_once = new_accelerator(), from_dataloader(), from_dataloader()
+    assert len(unprepared) == 2 * share
+    with pytest.raises(shmfeed.UsageError, match=r"accelerator\.prepare\(loader\)"):
+        list(unprepared)
+    assert len(list(accelerator.prepare(unprepared))) == len(unprepared) == share
+    bar = tqdm(read_at_once, disable=True)
+    assert bar.total == len(list(bar.iterable)) == len(read_at_once) == len(list(from_dataloader())) == share
+    trainer = new_trainer(from_dataloader())
+    assert len(trainer.get_train_dataloader()) == share
 
 
 # ---- transformers' Trainer

@@ -339,6 +339,20 @@ def test_read_by_hand_it_gives_an_epoch_for_each_pass():
         assert passes == steps_of(feed, 0, 1)
 
 
+@pytest.mark.skipif(keras.backend.backend() != "torch", reason="the other backends' processes do not import torch")
+def test_a_feed_that_passes_for_a_dataloader_is_refused_with_the_remedy():
+    import torch
+
+    model, dataset = recording(), torch.utils.data.TensorDataset(torch.tensor(X), torch.tensor(Y))
+    with shmfeed.start(shmfeed.from_dataloader(torch.utils.data.DataLoader(dataset, BATCH, True)), workers=0) as feed:
+        for loader in (feed, feed.torch()):
+            for use in (model.fit, model.predict, lambda data: model.fit(feed.keras(), validation_data=data)):
+                with pytest.raises(shmfeed.UsageError, match=r"feed\.keras\(\)"):
+                    use(loader)
+        model.fit(feed.keras(), epochs=2, verbose=0)
+        assert seen(model) == [sorted(x[:, 0].int().tolist()) for epoch in (0, 1) for x, _ in feed.epoch(epoch)]
+
+
 def test_real_data_trains_as_it_does_from_memory(corpus):
     def model():
         keras.utils.set_random_seed(0)
