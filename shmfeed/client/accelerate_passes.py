@@ -52,7 +52,7 @@ def told_length(core: FeedCore, *, gives_tensors: bool) -> int:
     """For `len`. A feed whose share the script has set itself never gives the undivided length."""
     steps, is_set = core.length(), core.request.is_given or core.came_divided
     if core.told_lengths.tells_undivided(can_be_undivided=gives_tensors and not is_set):
-        return core.supplier.measure(View())
+        return core.length(undivided=True)
     return steps
 
 

@@ -63,7 +63,9 @@ class FeedCore:
 
     def share_now(self, *, for_trainer: bool) -> Share:
         """The share of whoever is reading now."""
-        view = self.request.share(for_trainer=for_trainer)
+        return self._share_of(self.request.share(for_trainer=for_trainer))
+
+    def _share_of(self, view: View) -> Share:
         if view not in self._shares:
             self._shares[view] = Share(self.supplier, self._cursors, view)
         return self._shares[view]
@@ -76,13 +78,13 @@ class FeedCore:
             self.share = share
             self._cursors.drop(before.view)
 
-    def length(self) -> int:
-        """This rank's steps in a whole epoch."""
+    def length(self, *, undivided: bool = False) -> int:
+        """This rank's steps in a whole epoch, or those that a lone rank would have."""
         if not self.has_length:
             raise UnknownLengthError(
                 "This source's length is unknown. Give steps=N to shmfeed.generator or shmfeed.samples for one."
             )
-        share = self.share_now(for_trainer=True)
+        share = self._share_of(View()) if undivided else self.share_now(for_trainer=True)
         return share.count() if share.hinted_steps is None else share.hinted_steps
 
     @property

@@ -15,7 +15,7 @@ import torch
 import transformers
 from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
 from accelerate.state import AcceleratorState, GradientState
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from tqdm import tqdm
 
 import shmfeed
@@ -298,6 +298,14 @@ def check_a_scheduler_that_is_sized_before_prepare_runs_as_with_a_dataloader():
         assert ours == [theirs, theirs]
 
 
+class LongerThanItSays(IterableDataset):
+    def __len__(self):
+        return ROWS
+
+    def __iter__(self):
+        return iter(range(2 * ROWS))
+
+
 def check_together_a_length_that_was_the_wrong_one_raises():
     AcceleratorState._reset_state(reset_partial_state=False)
     early = from_dataloader()
@@ -313,6 +321,8 @@ def check_together_a_length_that_was_the_wrong_one_raises():
     assert len(unprepared) == 2 * share
     with pytest.raises(shmfeed.UsageError, match=r"accelerator\.prepare\(loader\)"):
         list(unprepared)
+    stream = DataLoader(LongerThanItSays(), 4)
+    assert len(shmfeed.start(shmfeed.from_dataloader(stream), workers=0, rank="auto")) == len(stream)
     assert len(list(accelerator.prepare(unprepared))) == len(unprepared) == share
     bar = tqdm(read_at_once, disable=True)
     assert bar.total == len(list(bar.iterable)) == len(read_at_once) == len(list(from_dataloader())) == share
