@@ -196,8 +196,10 @@ def test_randomness_that_cannot_be_seeded_is_neither_divided_nor_resumed_in_mid_
         feed.load_state_dict(feed.state_dict())
         assert sorted(joined(feed)) == list(range(48))
         feed.load_state_dict(states[2])
-        with pytest.raises(shmfeed.UsageError, match="in the middle of one"):
+        with pytest.raises(shmfeed.UsageError, match=r"in the middle of one.*feed\.set_epoch"):
             list(feed)
+        feed.set_epoch(1)
+        assert sorted(joined(feed)) == list(range(48))
     seeded = shmfeed.samples(lambda: np.random.default_rng(shmfeed.epoch()).permutation(48))
     assert of_two_ranks(seeded) == list(range(48))
     assert len(of_two_ranks(shmfeed.samples(lambda: iter(np.random.default_rng().random, None), steps=4))) == 16

@@ -73,7 +73,8 @@ class Iterables(Generators):
         if why:
             raise UsageError(
                 "Dividing an epoch among ranks, or starting in the middle of one, would lose and repeat rows: "
-                f"{self.original.source.label} {why}. If it is endless, use shmfeed.samples(that, steps=N)."
+                f"{self.original.source.label} {why}. If it is endless, use shmfeed.samples(that, steps=N). A "
+                "position that was saved with no seed is of no use: call feed.set_epoch with the next epoch."
             )
         self._repeatable_shards.add(this.shard)
 
