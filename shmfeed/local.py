@@ -70,7 +70,9 @@ class LocalSupplier:
         self._undo_log, self._digests, self._numbers = UndoLog(maker.code.roots), dict[int, int](), count(1)
         #: The epoch up to which the hooks have run on the user's own objects.
         self._epoch = -1
+        #: What reading fills, such as a cache, which stays when hooks are undone. It is known after the first hooks.
         self._volatile: tuple[str, ...] | None = None
+        self._first_state: snapshots.Snapshot = {}
         try:
             plan = self._plan(memory)
             demand = Demand.here(plan, 1, shared=False)
@@ -95,6 +97,8 @@ class LocalSupplier:
             sizes, changed = maker.try_out(0)
             maker.note_trial(changed)
             self._volatile = tuple(changed)
+            self._require_same_state(0, self._first_state)
+            self._first_state = {}
             if maker.can_be_tried:
                 if changed:
                     refuse_cursors(maker, lambda function: self._and_undo(partial(function, maker)))
@@ -141,16 +145,19 @@ class LocalSupplier:
             if maker.is_cold and maker.can_be_tried:
                 with _no_breakpoints():
                     maker.warm_up()
-        # What reading fills, such as a cache, stays when hooks are undone.
-        digest = snapshots.digest(
-            {path: sign for path, sign in state.items() if not path.startswith(self._volatile or ())}
-        )
-        if self._volatile is not None and self._digests.setdefault(epoch, digest) != digest:
+        if self._volatile is None:
+            self._first_state = state
+        else:
+            self._require_same_state(epoch, state)
+        self._epoch = epoch
+
+    def _require_same_state(self, epoch: int, state: snapshots.Snapshot) -> None:
+        lasting = {path: sign for path, sign in state.items() if not path.startswith(self._volatile or ())}
+        if self._digests.setdefault(epoch, digest := snapshots.digest(lasting)) != digest:
             raise UserCodeError(
                 f"To reach epoch {epoch} again, the epoch hooks were run again, and gave another result. Draw their "
                 "randomness from random, np.random or shmfeed.rng(), which are seeded."
             )
-        self._epoch = epoch
 
     def undo_hooks(self) -> None:
         self._epoch = -1

@@ -103,3 +103,20 @@ def test_ranks_that_take_exactly_their_steps_of_recut_batches_move_on():
 def test_an_order_that_hangs_at_the_start_is_named():
     with pytest.raises(shmfeed.UserCodeError, match=r"order failed on epoch 0.*timeout of 0\.5 s"):
         shmfeed.start(numbered(8, order=lambda epoch, rng: time.sleep(600)), timeout=0.5)
+
+
+def test_with_no_workers_the_first_epoch_is_not_made_again_in_another_order():
+    class Unseeded:
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return self.order[index : index + 1]
+
+        def on_epoch_begin(self):
+            self.order = np.random.default_rng().permutation(20)
+
+    with shmfeed.start(shmfeed.Pipeline(shmfeed.batches(Unseeded()), shuffle=False), workers=0) as feed:
+        list(feed), list(feed)
+        with pytest.raises(shmfeed.UserCodeError, match="To reach epoch 0 again"):
+            list(feed.epoch(0))
