@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from same import assert_same
+from support import script
 
 import shmfeed
 from shmfeed import UsageError, UserCodeError
@@ -484,3 +485,13 @@ class Resizing(data.SequentialSampler):
 def test_what_cannot_be_honoured_is_refused_by_name(loader, words):
     with pytest.raises((UsageError, UserCodeError), match=words):
         shmfeed.start(shmfeed.from_dataloader(loader()), workers=1)
+
+
+def test_a_script_that_keeps_a_batch_ends_quietly():
+    source = """
+        import shmfeed, torch
+        feed = shmfeed.start(shmfeed.from_dataloader(torch.utils.data.DataLoader(torch.zeros(4, 1 << 16), 2)), workers=1)
+        torch.kept = batch = next(iter(feed))
+    """
+    with script(source) as process:
+        assert process.communicate(timeout=100) == ("", "")

@@ -1,5 +1,6 @@
 """Slow storage: `workers=None` grows while tasks sleep, and `timeout` is for one call of the user's code."""
 
+import collections
 import os
 import time
 
@@ -72,3 +73,20 @@ def test_a_batch_may_take_longer_than_the_timeout_and_lose_no_sample(stage):
     with feed_of(source, 32, workers=1, timeout=0.5, on_error="skip", **options) as feed:
         assert joined(feed) == list(range(64))
         assert (feed.stats().skipped, feed.stats().workers_replaced) == (0, 0)
+
+
+def test_workers_that_never_sleep_are_not_all_kept_busy():
+    def busy(rows):
+        deadline = time.process_time() + 0.005
+        while time.process_time() < deadline:
+            pass
+        return np.array([os.getpid()])
+
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        with shmfeed.start(shmfeed.Pipeline(np.arange(200), 1, shuffle=False, map_batch=busy), workers=8) as feed:
+            makers = collections.Counter(batch.item() for batch in feed)
+    finally:
+        os.sched_setaffinity(0, cores)
+    assert sum(count for _, count in makers.most_common(3)) > 150

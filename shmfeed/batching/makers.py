@@ -16,6 +16,7 @@ from shmfeed.batching.orders import BlockOrder, ComputedOrder
 from shmfeed.batching.recutting import ItemBatcher, positions_in
 from shmfeed.batching.rows import IndexedBatcher, RowBatcher, WholeBatcher
 from shmfeed.errors import BudgetError, ShmfeedError
+from shmfeed.plan.estimates import COLLATING_TASK_SECONDS, TASK_SECONDS
 from shmfeed.plan.items import ItemRoute
 from shmfeed.plan.planner import Route
 from shmfeed.plan.reading import MAX_WINDOW, arrange
@@ -239,6 +240,7 @@ def make_plan(maker: Maker, sizes: Sizes, *, page_table_bytes: int = 0, **learnt
         info=info,
         route=route,
         workers_have_epochs=bool(maker.code.told),
+        task_seconds=COLLATING_TASK_SECONDS if recipe.collate else TASK_SECONDS,
         batch_bytes=sizes.batch_bytes,
         row_bytes=sizes.row_bytes,
         batch_seconds=sizes.seconds,

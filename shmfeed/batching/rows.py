@@ -167,7 +167,13 @@ class RowBatcher(IndexedBatcher):
             values = self.guard.call(call, epoch, start, items.get_many, rows, self.guard.note_progress)
         except Unlocated as error:
             raise error.at("Loading", self.describe(epoch, start, end)) from None
-        return Samples(self.own(values), len(rows))
+        if type(values) is not list:
+            return Samples(self.own(values), len(rows))
+        # One at a time, so that the batch is not held twice.
+        values = values.copy()
+        for place in range(len(values)):
+            values[place] = self.own(values[place])
+        return Samples(values, len(rows))
 
     def _load_field(self, items: Items, epoch: int, position: int, row: int | list[int]) -> Any:
         if isinstance(row, int):

@@ -269,8 +269,6 @@ class Connection:
         self._folder.close()
         leases, self.leases = self.leases, None
         if leases:
-            # A batch may die as the interpreter ends, when this module's own names are gone.
-            message = protocol.Release
-            leases.close(lambda released: self.send(message(released)), self.socket.close)
+            leases.close(lambda released: self.send(protocol.Release(released)), self.socket.close)
         else:
             self.socket.close()

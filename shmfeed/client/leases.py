@@ -5,6 +5,7 @@ leased region or a copy, and keeping an array keeps only its slab.
 """
 
 import os
+import sys
 import threading
 import weakref
 from collections import deque
@@ -40,6 +41,9 @@ class Lease:
 
 
 class Leases:
+    # A batch may die as the interpreter ends, when the names in modules are gone.
+    _is_too_late = staticmethod(sys.is_finalizing)
+
     def __init__(self, descriptor: int, *, shared: bool) -> None:
         os.set_inheritable(descriptor, False)
         self._descriptor, self._shared = descriptor, shared
@@ -94,7 +98,7 @@ class Leases:
 
     def _died(self, parcel: Parcel) -> None:
         self._dead.append(parcel.region)
-        if self._after_close:
+        if self._after_close and not self._is_too_late():
             self._after_close(parcel)
 
     def collect(self) -> list[int]:

@@ -1,6 +1,7 @@
 """All that a server knows of a pipeline."""
 
 from shmfeed.plan.blocks import BlockRoute
+from shmfeed.plan.estimates import TASK_SECONDS
 from shmfeed.plan.generating import GeneratorRoute
 from shmfeed.plan.items import ItemRoute
 from shmfeed.plan.planner import ListedRoute, Route
@@ -14,6 +15,8 @@ class Plan(Record, frozen=True, kw_only=True):
     route: AnyRoute
     #: Whether the user's objects differ from epoch to epoch, so that a worker serves only one.
     workers_have_epochs: bool = False
+    #: How long a task should take.
+    task_seconds: float = TASK_SECONDS
     #: Whether the samples of one batch can be made by several workers.
     divisible: bool = False
     #: From the first batch: its size, that of a row before map_batch, and the seconds that it took.

@@ -60,11 +60,14 @@ class Totals:
 class Dispatcher:
     def __init__(self, budget: Budget, streams: list[Stream], witnesses: Witnesses) -> None:
         """`streams` is the scheduler's list of those that are open."""
-        route, shared = budget.demand.plan.route, budget.demand.shared
+        plan, shared = budget.demand.plan, budget.demand.shared
+        route = plan.route
         self.context = Context(
             batches=Regions(budget.window, budget.arena - budget.window, keep=shared),
             inputs=Regions(0, budget.window, keep=shared or route.keeps_inputs, newest_first=route.evicts_newest),
-            input_estimate=Estimate(route.input_bytes, room=budget.window // (16 * route.open_shards)),
+            input_estimate=Estimate(
+                route.input_bytes, room=budget.window // (16 * route.open_shards), task_seconds=plan.task_seconds
+            ),
             workers=budget.workers if route.width else budget.most_workers,
             shared=shared,
             finish_run=self._close_run,
@@ -278,7 +281,7 @@ class Dispatcher:
 
     def _worker_for(self, job: Job, *, may_queue: bool) -> Worker | None:
         worker = self.roster.choose(job.work, may_queue=may_queue)
-        if worker is None and not self.roster.has_home(job.work):
+        if worker is None and not self.roster.has_home(job.work) and not self.roster.is_saturated:
             workers = max(job.parts.unstarted, 1) if job.parts else 1
             self._unserved += [job.work.epoch if self._by_epoch else 0] * workers
         return worker

@@ -27,7 +27,7 @@ class Placer:
         plan = budget.demand.plan
         room = budget.largest_batch // (2 * budget.workers + 2)
         self.batch_estimate, self.row_estimate = (
-            Estimate(plan.batch_bytes, plan.batch_seconds, room),
+            Estimate(plan.batch_bytes, plan.batch_seconds, room, plan.task_seconds),
             Estimate(plan.row_bytes),
         )
         self._is_first_batch, self._input_row_bytes = True, 0

@@ -8,8 +8,6 @@ from shmfeed.plan.budget import Budget
 from shmfeed.plan.regions import Job
 from shmfeed.plan.tasks import Usage, Work
 
-# After this many tasks with no sleep, workers are taken never to sleep.
-AWAKE_TASKS = 32
 # Sleep is weighed over about this many tasks, and less of it than this may be chance.
 REMEMBERED_TASKS = 16
 LEAST_SLEEP_SECONDS = 0.005
@@ -44,11 +42,10 @@ class Roster:
         self.idle: list[Worker] = []
         #: Those that are on a short task with none to follow, longest first.
         self.finishing: dict[Worker, None] = {}
-        self.tasks = 0
+        self.tasks = self._busy = 0
         #: The worker of each shard that is open, by run and shard. A shard goes back to the same one in each epoch.
         self._homes: dict[tuple[int, int], Worker] = {}
         self._by_shard: dict[int, Worker] = {}
-        self._awake_tasks = AWAKE_TASKS
         self._asleep_seconds = self._cpu_seconds = 0.0
         self._heap_bytes = 1
         #: How many more workers would be of use, and are paid for.
@@ -56,23 +53,33 @@ class Roster:
 
     @property
     def useful(self) -> int:
-        """Workers that never sleep gain nothing by outnumbering the cores, and would crowd the caches."""
-        count = len(self.workers)
-        return count if self._awake_tasks < AWAKE_TASKS else min(count, 2 * self._budget.demand.cores)
+        """How many may be busy at once. Any more would gain nothing, and each would hold a batch's temporaries."""
+        # Twice what the sleep so far calls for, since it comes unevenly.
+        return min(len(self.workers), round(self._budget.demand.cores * (1 + 2 * self._sleep_ratio)))
+
+    @property
+    def _sleep_ratio(self) -> float:
+        return self._asleep_seconds / max(self._cpu_seconds, 1e-6)
 
     # ---- Choosing
 
     def choose(self, work: Work, *, may_queue: bool) -> Worker | None:
         """An idle worker for it, or with `may_queue` one that soon will be."""
+        if work.home and not self._by_epoch:
+            return self._home_for(work.home)
+        idle = self.idle if work.home or not self.is_saturated else []
         if self._by_epoch:
             # Only a block, which is made for epoch 0, serves any epoch, and no source with hooks has blocks.
             others = self.finishing if may_queue else ()
-            return next((worker for worker in (*reversed(self.idle), *others) if worker.epoch == work.epoch), None)
-        if work.home:
-            return self._home_for(work.home)
-        if self.idle:
-            return min(reversed(self.idle), key=lambda worker: worker.homes) if self._homes else self.idle[-1]
+            return next((worker for worker in (*reversed(idle), *others) if worker.epoch == work.epoch), None)
+        if idle:
+            return min(reversed(idle), key=lambda worker: worker.homes) if self._homes else idle[-1]
         return next(iter(self.finishing), None) if may_queue else None
+
+    @property
+    def is_saturated(self) -> bool:
+        """Whether idle workers are better left so. Shards cannot wait for others, so with those none is."""
+        return bool(self.idle) and not self._homes and self._busy >= self.useful
 
     def _home_for(self, home: tuple[int, int]) -> Worker | None:
         if worker := self._by_shard.get(home[1]):
@@ -112,6 +119,7 @@ class Roster:
             del self.finishing[worker]
         else:
             self.idle.remove(worker)
+            self._busy += 1
             if is_short:
                 self.finishing[worker] = None
         worker.assignments.append(assignment)
@@ -129,9 +137,8 @@ class Roster:
         else:
             self.finishing.pop(worker, None)
             self.idle.append(worker)
-        self._awake_tasks = 0 if usage.asleep_seconds else self._awake_tasks + 1
-        if len(self.workers) < self._budget.most_workers:
-            self._weigh_sleep(usage)
+            self._busy -= 1
+        self._weigh_sleep(usage)
         return assignment
 
     def _weigh_sleep(self, usage: Usage) -> None:
@@ -141,7 +148,7 @@ class Roster:
         self._heap_bytes = max(self._heap_bytes, usage.heap_bytes)
         budget, self.vacancies = self._budget, 0
         if self._asleep_seconds > max(LEAST_SLEEP_SECONDS, self._cpu_seconds / 2):
-            keeping_cores_busy = budget.demand.cores * (1 + self._asleep_seconds / max(self._cpu_seconds, 1e-6))
+            keeping_cores_busy = budget.demand.cores * (1 + self._sleep_ratio)
             # The user's temporaries are outside the budget, but workers that nobody asked for must not multiply them.
             wanted = min(int(keeping_cores_busy), budget.most_workers, budget.memory // self._heap_bytes)
             self.vacancies = max(wanted - len(self.workers), 0)
@@ -150,6 +157,7 @@ class Roster:
         assignments, worker.ready = list(worker.assignments), False
         worker.assignments.clear()
         self.tasks -= len(assignments)
+        self._busy -= bool(assignments)
         self.finishing.pop(worker, None)
         if worker in self.idle:
             self.idle.remove(worker)
