@@ -21,3 +21,14 @@ def corpus():
     if not CORPUS.is_dir():
         pytest.skip("the corpus of real files is not beside this checkout")
     return CORPUS
+
+
+@pytest.fixture(autouse=True)
+def _short_search_for_generators(request, monkeypatch):
+    """Each start looks for random generators in the globals of the code that it is given.
+
+    These names lead to all of pytest and to every other case, which would take most of each test's time.
+    """
+    is_table_of_remedies = request.path.parent.name == "remedies"
+    for name in "__loader__", "__spec__", *["CASES"] * is_table_of_remedies:
+        monkeypatch.delitem(vars(request.module), name, raising=False)

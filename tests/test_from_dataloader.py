@@ -490,7 +490,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(loader, words):
 def test_a_script_that_keeps_a_batch_ends_quietly():
     source = """
         import shmfeed, torch
-        feed = shmfeed.start(shmfeed.from_dataloader(torch.utils.data.DataLoader(torch.zeros(4, 1 << 16), 2)), workers=1)
+        loader = torch.utils.data.DataLoader(torch.zeros(4, 1 << 16), 2)
+        feed = shmfeed.start(shmfeed.from_dataloader(loader), workers=1)
         torch.kept = batch = next(iter(feed))
     """
     with script(source) as process:

@@ -5,6 +5,7 @@ from collections import OrderedDict, UserDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
+from pathlib import PurePath
 from typing import Any, Literal, TypeAlias
 
 import msgspec
@@ -36,6 +37,8 @@ class Style:
         return self.place(value) if self.place and tensors.is_tensor(value) else value
 
     def array(self, array: NDArray[Any]) -> Any:
+        if self.is_plain and array.dtype == object:
+            return _text_of_paths(array)
         if self.types != "torch":
             return array
         converted = tensors.to_tensor(array)
@@ -58,6 +61,11 @@ class Style:
     def as_given(self) -> "Style":
         """For the inside of an object whose own code expects the types that it had."""
         return replace(self, types="given", is_plain=False)
+
+
+def _text_of_paths(array: NDArray[Any]) -> NDArray[Any]:
+    items = (str(item) if isinstance(item, PurePath) else item for item in array.flat)
+    return np.fromiter(items, object, array.size).reshape(array.shape)
 
 
 def own_style(*, keeps_types: bool) -> Style:
@@ -131,8 +139,12 @@ class Items(Part):
     def build(self, arrays: Arrays, style: Style) -> Any:
         items = [item.build(arrays, style) for item in self.items]
         if style.is_plain:
-            is_table = not self.is_tuple and all(isinstance(item, Simple | Scalar) for item in self.items)
-            return np.array(items) if is_table else style.sequence(items)
+            # A list of numbers, of paths or of lists of those is one field, and a list of arrays is several.
+            is_one_field = all(isinstance(part, Simple) for part in self.items) or all(
+                not isinstance(part, Tensor) and getattr(item, "ndim", None) == 0
+                for part, item in zip(self.items, items, strict=True)
+            )
+            return np.stack(items) if is_one_field and items and not self.is_tuple else style.sequence(items)
         if self.owner and self.owner.name == "PackedSequence":
             # torch wants its batch_sizes on the CPU.
             items[1] = self.items[1].build(arrays, replace(style, place=None))
@@ -208,7 +220,7 @@ class Converted(Part):
 
     def build(self, arrays: Arrays, style: Style) -> Any:
         value = CONVERSIONS[self.key].restore(self.content.build(arrays, style.as_given))
-        return np.asarray(value) if style.is_plain else style.placed(value)
+        return style.array(np.asarray(value)) if style.is_plain else style.placed(value)
 
 
 class Pickled(Part):

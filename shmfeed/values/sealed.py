@@ -56,7 +56,8 @@ def sealed(batch: Any) -> Sealed:
 
 def opened(batch: Any, style: Style) -> Any:
     """Any batch from a stream, as its receiver gets it."""
-    return batch if style.types != "torch" and type(batch) is not Sealed else sealed(batch).open(style)
+    is_ready = type(batch) is not Sealed and style.types != "torch" and not style.is_plain
+    return batch if is_ready else sealed(batch).open(style)
 
 
 def opening(steps: Iterator[tuple[Any, T]], style: Style) -> Iterator[tuple[Any, T]]:

@@ -1,5 +1,6 @@
 """What reaches the train step, on the backend that KERAS_BACKEND names."""
 
+import collections
 import itertools
 import os
 import pickle
@@ -370,3 +371,16 @@ def test_real_data_trains_as_it_does_from_memory(corpus):
     for one, other in zip(fed.get_weights(), direct.get_weights(), strict=True):
         np.testing.assert_allclose(one, other, atol=1e-6)
     assert losses[-1] < 0.8 * losses[0]
+
+
+@pytest.mark.parametrize("form", ["collated", "namedtuple"])
+def test_batches_of_other_forms_reach_the_model_as_tuples(form):
+    Pair = collections.namedtuple("Pair", "x y")
+
+    def collate(samples):
+        return [np.stack([x for x, _ in samples]), [y for _, y in samples], None]
+
+    model = recording()
+    with start(**{"collate": collate} if form == "collated" else {"map_sample": Pair}) as feed:
+        model.fit(feed.keras(), epochs=2, verbose=0)
+        assert seen(model) == steps_of(feed, 0, 1)

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -81,3 +83,18 @@ def test_our_errors_stay_readable():
         pytest.raises(tf.errors.OpError, match=r"map_batch failed on the batch of row 16 .*ZeroDivisionError"),
     ):
         list(feed.tf_dataset())
+
+
+def test_collated_batches_and_paths_become_tuples_and_dicts_of_tensors():
+    def collate(rows):
+        return [
+            {"ids": list(map(int, rows)), "file": [Path(f"{row}.png") for row in rows], "gap": None},
+            np.array(rows),
+        ]
+
+    with shmfeed.start(numbered(4, shuffle=False, collate=collate)) as feed:
+        ((named, rows),) = feed.tf_dataset().as_numpy_iterator()
+    assert (list(named), named["ids"].tolist(), rows.tolist()) == (["ids", "file"], [0, 1, 2, 3], [0, 1, 2, 3])
+    assert named["file"][1] == b"1.png"
+    with shmfeed.start(shmfeed.Pipeline(shmfeed.samples([Path("a"), Path("b")]), 2, shuffle=False)) as feed:
+        assert next(iter(feed.tf_dataset())).numpy().tolist() == [b"a", b"b"]
