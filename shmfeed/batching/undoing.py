@@ -71,7 +71,8 @@ class UndoLog:
             ):
                 raise UserCodeError(
                     f"Your code has changed {path} in this process, and that cannot be taken back, so another batch "
-                    "or feed from the object would not start from epoch 0. Make the object anew for each."
+                    "or feed from the object would not start from epoch 0. Change a copy of it, and assign that "
+                    "in its place."
                 )
 
 
