@@ -14,6 +14,9 @@ from shmfeed.errors import UsageError
 class FeedLoader(Loader):
     """Each pass is an epoch of the feed."""
 
+    # A DataLoader with batch_size=None asks for one item at a time.
+    __getitem__ = Loader.__getitems__
+
     def __init__(self, core: FeedCore, lightning: LightningPasses, device: Any) -> None:
         super().__init__(core, lightning)
         self._gives_tensors = True
