@@ -181,6 +181,7 @@ KERAS_PROCESSES = f"""
 from contextlib import suppress
 
 import jax
+import pytest
 
 rank, address = int(sys.argv[1]), "127.0.0.1:29500"
 jax.config.update("jax_cpu_collectives_implementation", "gloo")
@@ -189,12 +190,19 @@ rows = np.arange({ROWS}, dtype="i4"), np.full(({ROWS}, 1), 100, "f4")
 def start(source=rows, batch_size=4, pipeline={{}}, **options):
     return shmfeed.start(shmfeed.Pipeline(source, batch_size, shuffle=True, **pipeline), workers=1, **options)
 
-early = start()
+def ids(batches):
+    return [np.asarray(x).tolist() for x, _ in batches]
+
+early, unjoined = start(), start(rank="auto")
+too_early, own_share = unjoined.tf_dataset(), ids(start(rank=rank, world_size=2))
 jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
+with pytest.raises(Exception, match=r"Call tf_dataset.. after"):
+    list(too_early)
+assert ids(unjoined.tf_dataset()) == own_share
 import keras
 from keras.distribution import DataParallel, DeviceMesh, LayoutMap, ModelParallel
 
-def fit(name, feed, spread=None, together=1, callbacks=(), **options):
+def fit(name, feed, spread=None, together=1, callbacks=(), give=lambda feed: feed.keras(), **options):
     keras.distribution.set_distribution(spread or DataParallel())
     model = keras.Sequential([keras.Input((), dtype="int32"), keras.layers.Embedding({ROWS}, 1, "zeros")])
     loss = keras.losses.MeanAbsoluteError(reduction="sum")
@@ -203,7 +211,7 @@ def fit(name, feed, spread=None, together=1, callbacks=(), **options):
     note = lambda *_: counts.append(np.array(model.weights[0].value.addressable_data(0))[:, 0])
     with feed:
         callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=note), *callbacks]
-        model.fit(feed.keras(), epochs={EPOCHS}, callbacks=callbacks, verbose=0, **options)
+        model.fit(give(feed), epochs={EPOCHS}, callbacks=callbacks, verbose=0, **options)
     np.save(f"{{name}} {{rank}}", counts)
 
 def mesh(shape, names):
@@ -240,8 +248,12 @@ for extra in ([keras.callbacks.LambdaCallback(on_train_batch_end=interrupt)], []
 
 assert "lost or repeated" in refusal(lambda: fit("", start(rank=1 - rank, world_size=2)))
 ragged = {{"map_batch": lambda x, y: (x, y.repeat(x[0] + 1, 1))}}
-assert "cannot join" in refusal(lambda: fit("", start(pipeline=ragged)))
-assert "a second time" in refusal(start(rank="auto").tf_dataset)
+assert "same shape, in map_sample or map_batch" in refusal(lambda: fit("", start(pipeline=ragged)))
+fit("one shape", start(pipeline={{"map_batch": lambda x, y: (x, y.repeat(x[0] + 1, 1)[:, :1])}}))
+assert "Use feed.keras(), or give the distribution auto_shard_dataset=False" in refusal(start(rank="auto").tf_dataset)
+# Only feed.keras() spreads a last batch of three rows over two devices.
+if devices == 1:
+    fit("divided once", start(rank="auto"), DataParallel(auto_shard_dataset=False), give=lambda feed: feed.tf_dataset())
 """
 
 
@@ -252,7 +264,7 @@ def test_fit_under_a_keras_distribution_on_two_processes(tmp_path, offline, devi
     variables = {"KERAS_BACKEND": "jax", "JAX_NUM_CPU_DEVICES": str(devices)}
     run_together(tmp_path, *(([*command, rank], variables) for rank in range(2)))
     results = sorted(tmp_path.glob("*.npy"))
-    assert len(results) == 2 * 9
+    assert len(results) == 2 * (11 if devices == 1 else 10)
     for path in results:
         assert_each_row_once_an_epoch(path)
 
@@ -303,7 +315,7 @@ for name in ("shared.json", f"own{{rank}}.json"):
         fit(name, *([stop] if rank else [saver, stop]))
     torch.distributed.barrier()
     if name != "shared.json":
-        with pytest.raises(shmfeed.UsageError, match="different places"):
+        with pytest.raises(shmfeed.UsageError, match="different places.*the file of the process that saved them"):
             fit(name, weights="saved.weights.h5")
         name = "own0.json"
     np.testing.assert_allclose(fit(name, weights="saved.weights.h5"), 1, atol=1e-4)

@@ -256,7 +256,9 @@ def test_shards_that_may_be_endless_do_not_keep_others_waiting_in_silence(capfd)
 
     with feed_of(shmfeed.generator(generate, shards=range(40))) as feed:
         assert len(joined(itertools.islice(feed, 9000))) == 9000
-    assert capfd.readouterr().err.count("8 of 40 shards wait until another ends") == 1
+    warning = capfd.readouterr().err
+    assert warning.count("8 of 40 shards wait until another ends") == 1 and "shards=..., steps=N" in warning
+    assert joined(batches_of(shmfeed.generator(generate, shards=range(40), steps=40), workers=0)) == list(range(40))
 
 
 def test_a_file_that_is_rewritten_or_a_folder_that_is_removed_is_noticed(tmp_path):

@@ -4,6 +4,7 @@ import gc
 import json
 import math
 import os
+import re
 import sys
 import traceback
 from itertools import islice
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from accelerate import Accelerator, DataLoaderConfiguration, skip_first_batches
+from accelerate import Accelerator, DataLoaderConfiguration, ParallelismConfig, skip_first_batches
 from accelerate.state import AcceleratorState, GradientState
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from tqdm import tqdm
@@ -197,16 +198,32 @@ def check_alone_an_epoch_that_was_broken_off_is_finished_only_on_request():
 
 def check_together_what_cannot_be_honoured_is_refused():
     for option in ("split_batches", "dispatch_batches"):
-        with pytest.raises(shmfeed.UsageError, match=option):
+        with pytest.raises(shmfeed.UsageError, match=f'{option}.*Leave it out, pass rank="auto"'):
             new_accelerator(dataloader_config=DataLoaderConfiguration(**{option: True})).prepare(start().torch())
+    assert rows(new_accelerator().prepare(start(rank="auto").torch())) == epochs(0)
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("RANK")
         no_rank = start(rank=None)
     accelerator = new_accelerator()
     with pytest.raises(shmfeed.UsageError, match='rank="auto"'):
         accelerator.prepare(no_rank.torch())
-    with pytest.raises(shmfeed.UsageError, match="a second time"):
+    with pytest.raises(shmfeed.UsageError, match=r"a second time\. Call accelerator.prepare first, and skip_first"):
         list(accelerator.prepare(skip_first_batches(start().torch(), 1)))
+    assert rows(skip_first_batches(accelerator.prepare(start().torch()), 1)) == epochs(0)[1:]
+
+
+def check_together_processes_that_share_a_model_are_told_their_rank():
+    accelerator = new_accelerator()
+    with pytest.MonkeyPatch.context() as patch:
+        # Only the sizes are read, so no model is divided.
+        patch.setattr(accelerator.state, "parallelism_config", ParallelismConfig(tp_size=2))
+        with pytest.raises(shmfeed.UsageError) as caught:
+            accelerator.prepare_data_loader(start().torch())
+        options = eval(
+            f"dict({re.search('Pass (.+) to the feed', str(caught.value))[1]})", {"accelerator": accelerator}
+        )
+        feed = shmfeed.start(shmfeed.Pipeline(np.arange(8), 4, shuffle=False), workers=0, **options)
+        assert rows(accelerator.prepare_data_loader(feed.torch())) == [[0, 1, 2, 3], [4, 5, 6, 7]]
 
 
 def check_a_feed_of_arrays_is_refused_with_the_remedy():
@@ -220,6 +237,7 @@ def check_a_feed_of_arrays_is_refused_with_the_remedy():
     ):
         with pytest.raises(shmfeed.UsageError, match=r"feed\.torch\(\)"):
             use()
+    assert rows(new_accelerator().prepare(start().torch())) == epochs(0)
 
 
 def from_dataloader(**options):

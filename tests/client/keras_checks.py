@@ -220,15 +220,33 @@ def test_targets_workers_and_pickling_are_refused():
     with start() as feed:
         with pytest.raises(ValueError, match="should not be passed"):
             recording().fit(feed.keras(), Y, verbose=0)
-        with pytest.raises(shmfeed.UsageError, match="workers of its own"):
+        with pytest.raises(shmfeed.UsageError, match=r"workers of its own.*shmfeed.start\(pipeline, workers=N\)"):
             feed.keras().workers = 2
         with pytest.raises(shmfeed.UsageError, match="cannot be pickled"):
             pickle.dumps(feed.keras())
+    with shmfeed.start(shmfeed.Pipeline((X, Y), BATCH, shuffle=True), workers=2) as feed:
+        (model := recording()).fit(feed.keras(), verbose=0)
+        assert seen(model) == steps_of(feed, 0) and len(feed.stats().worker_pids) == 2
 
 
 def test_a_plain_feed_is_refused_with_the_remedy():
-    with start() as feed, pytest.raises(ValueError, match=r"pass on its keras\(\)"):
-        recording().fit(feed, verbose=0)
+    with start() as feed:
+        with pytest.raises(ValueError, match=r"pass on its keras\(\)"):
+            recording().fit(feed, verbose=0)
+        (model := recording()).fit(feed.keras(), verbose=0)
+        assert seen(model) == steps_of(feed, 0)
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="only TensorFlow has a signature")
+def test_an_axis_that_varies_late_is_declared_in_the_input():
+    def sums(width):
+        inputs = keras.Input((width,))
+        with start(shmfeed.batches([np.ones((1, 2), "f4")] * 9 + [np.ones((1, 3), "f4")]), None, False) as feed:
+            return keras.Model(inputs, ops.sum(inputs, 1)).predict(feed.keras(), verbose=0).tolist()
+
+    with pytest.raises(Exception, match=r"Declare the axes that vary as None in the model's keras\.Input"):
+        sums(2)
+    assert sums(None) == [2] * 9 + [3]
 
 
 @pytest.mark.parametrize("version", ["2.15.0", "3.7.0"])

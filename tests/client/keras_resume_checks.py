@@ -2,6 +2,8 @@
 
 import json
 import runpy
+import shutil
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -55,6 +57,10 @@ def fit(model, folder, *callbacks, stop=None, feed=None, epochs=3, **options):
         except InterruptedError:
             assert stop
         return steps_of(feed, 0, 1, 2)
+
+
+def in_process(**options):
+    return shmfeed.start(shmfeed.Pipeline((checks.X, checks.Y), checks.BATCH, shuffle=True), workers=0, **options)
 
 
 def backup(folder, every):
@@ -128,7 +134,8 @@ def test_weights_saved_unseen_are_placed_by_a_count_that_held_or_refused(tmp_pat
             if len(seen(self.model)) == 10:
                 np.savez(path, *map(ops.convert_to_numpy, every_variable(self.model)))
 
-    fit(model, tmp_path, Unseen(), stop=11)
+    saver = SaveAt(1, lambda model: model.save_weights(tmp_path / "seen.weights.h5"))
+    fit(model, tmp_path, Unseen(), saver, stop=11)
     model = build(kind)
     model.optimizer.build(model.trainable_weights)
     with np.load(path) as values:
@@ -139,13 +146,22 @@ def test_weights_saved_unseen_are_placed_by_a_count_that_held_or_refused(tmp_pat
         assert kind not in ("own optimizer", "twice")
     except shmfeed.UsageError as error:
         assert "does not say which batches" in str(error) and kind not in ("plain", "accumulating")
+        assert "Restore weights that model.save, model.save_weights or" in str(error)
+        model.load_weights(tmp_path / "seen.weights.h5")
+        assert fit(model, tmp_path, initial_epoch=2, feed=in_process()) == seen(model)
 
 
 def test_a_backup_from_mid_epoch_is_refused_without_its_position(tmp_path):
     fit(build("plain"), tmp_path, backup(tmp_path, 1), stop=6)
     (tmp_path / "position.json").unlink()
-    with pytest.raises(shmfeed.UsageError, match="does not say which batches"):
+    remedy = "does not say which batches.*load the weights yourself, move that file and any backup away.*initial_epoch"
+    with pytest.raises(shmfeed.UsageError, match=remedy):
         fit(build("plain"), tmp_path, backup(tmp_path, 1))
+    model = restored("plain", tmp_path / "backup" / "latest.weights.h5")
+    shutil.rmtree(tmp_path / "backup")
+    (tmp_path / "position.json").unlink(missing_ok=True)
+    expected = fit(model, tmp_path, backup(tmp_path, 1), initial_epoch=2, feed=in_process())
+    assert seen(model) == expected[:6] + expected[8:]
 
 
 @pytest.mark.parametrize("kind", ["plain", "skipping"])
@@ -170,6 +186,21 @@ def test_a_backup_resumes_under_another_world_size(tmp_path):
     expected = fit(model, tmp_path, backup(tmp_path, 1))
     # The other rank had the second batch.
     assert seen(model) == expected[:1] + expected[2:]
+
+
+@pytest.mark.parametrize("remedy", ["model.save_weights", "as many ranks as before"])
+def test_a_count_of_steps_is_refused_under_another_world_size(tmp_path, remedy):
+    one_of_two = partial(in_process, rank=0, world_size=2)
+    model, path = build("plain"), tmp_path / "saved.weights.h5"
+    halves = fit(model, tmp_path, SaveAt(2, lambda model: model.save_weights(path)), stop=3, feed=one_of_two())
+    with pytest.raises(shmfeed.UsageError, match=f"steps of 2 ranks, and there are now 1.*{remedy}"):
+        fit(model, tmp_path, initial_epoch=1, feed=in_process())
+    if remedy == "model.save_weights":
+        model.load_weights(path)
+        expected = halves[:2] + fit(model, tmp_path, initial_epoch=1, feed=in_process())[4:]
+    else:
+        expected = fit(model, tmp_path, initial_epoch=1, feed=one_of_two())
+    assert seen(model) == expected
 
 
 def test_mixed_float16_resumes_in_mid_epoch(tmp_path):
@@ -258,15 +289,25 @@ def test_weights_saved_by_a_part_or_a_function_resume_without_their_optimizer(tm
     assert "save_weights" not in vars(inner)
 
 
-def test_parts_from_different_steps_are_refused(tmp_path):
-    paths = [tmp_path / f"{index}.weights.h5" for index in range(2)]
-    first = SaveAt(1, lambda model: model.layers[0].save_weights(paths[0]))
-    fit(nested()[0], tmp_path, first, SaveAt(2, lambda model: model.layers[1].save_weights(paths[1])), stop=3)
-    model, *parts = nested()
-    for part, path in zip(parts, paths, strict=True):
-        part.load_weights(path)
-    with pytest.raises(shmfeed.UsageError, match="saved at different steps"):
-        fit(model, tmp_path)
+@pytest.mark.parametrize("remedy", ["parts that were saved together", "move that file away and pass initial_epoch"])
+def test_parts_from_different_steps_are_refused(tmp_path, remedy):
+    def save_parts(model):
+        for index, part in enumerate(model.layers):
+            part.save_weights(tmp_path / f"{index} at {len(seen(model.layers[0]))}.weights.h5")
+
+    fit(nested()[0], tmp_path, SaveAt(1, save_parts), SaveAt(2, save_parts), stop=3, feed=in_process())
+    model, inner, head = nested()
+    inner.load_weights(tmp_path / "0 at 1.weights.h5")
+    head.load_weights(tmp_path / "1 at 2.weights.h5")
+    with pytest.raises(shmfeed.UsageError, match=f"saved at different steps.*{remedy}"):
+        fit(model, tmp_path, feed=in_process())
+    if "together" in remedy:
+        head.load_weights(tmp_path / "1 at 1.weights.h5")
+        assert fit(model, tmp_path, feed=in_process()) == seen(inner)
+    else:
+        (tmp_path / "position.json").unlink()
+        expected = fit(model, tmp_path, initial_epoch=1, feed=in_process())
+        assert seen(inner) == expected[:1] + expected[4:]
 
 
 @pytest.mark.parametrize("goes_back", [False, True])

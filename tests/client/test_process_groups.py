@@ -67,12 +67,13 @@ def check(rank, join):
     assert rows(early) == share(rank, 2, 2) and rows(peeked) == share(rank, 2, 0)
     rest = np.concatenate(list(everything.epoch(1)))[4:]
     assert rows(loaded) + rows(loaded) == rows(steps_of(rest, rank, 2)) + share(rank, 2, 2)
-    assert "began before" in refusal(lambda: next(begun))
+    assert "Start a new pass once the group exists" in refusal(lambda: next(begun))
+    assert rows(straddling) == share(rank, 2, 0)
     for use in (len, list, lambda feed: feed.epoch(0)):
         assert 'rank="auto"' in refusal(lambda: use(silent))
     assert rows(everything) == share(0, 1, 0)
     assert rows(start(rank=rank, world_size=2)) == rows(start(rank="auto", world_size=2)) == share(rank, 2, 0)
-    assert "lost or repeated" in refusal(lambda: list(start(rank=1 - rank, world_size=2)))
+    assert 'repeated. Pass rank="auto"' in refusal(lambda: list(start(rank=1 - rank, world_size=2)))
     assert "lost or repeated" in refusal(lambda: len(start(rank=rank, world_size=3)))
     with open(f"{rank}.json", "w") as file:
         json.dump("checked", file)
@@ -106,9 +107,21 @@ JAX = """
 import jax
 
 rank, address = int(sys.argv[1]), "127.0.0.1:29500"
+jax.config.update("jax_num_cpu_devices", 3)
 check(rank, lambda: jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address))
 assert not jax._src.xla_bridge.backends_are_initialized()
 assert jax.process_count() == 2 and rows(start(rank="auto")) == share(rank, 2, 0)
+
+os.environ["KERAS_BACKEND"] = "jax"
+from keras.distribution import DeviceMesh, LayoutMap, ModelParallel, set_distribution
+
+def rows_with_replicas(count):
+    mesh = DeviceMesh((count, 6 // count), ["batch", "model"], jax.devices())
+    set_distribution(ModelParallel(layout_map=LayoutMap(mesh), batch_dim_name="batch"))
+    return rows(start(rank="auto"))
+
+assert "each replica whole processes, or each process whole replicas" in refusal(lambda: rows_with_replicas(3))
+assert rows_with_replicas(1) == share(0, 1, 0) and rows_with_replicas(6) == share(rank, 2, 0)
 """
 TENSORFLOW = """
 import tensorflow as tf

@@ -57,6 +57,18 @@ def test_a_later_batch_is_never_cast_to_other_values(first, later):
         list(feed.tf_dataset())
 
 
+def test_a_collate_must_return_as_many_arrays_every_time():
+    def read(collate):
+        pipeline = shmfeed.Pipeline(shmfeed.samples(range(19)), 2, shuffle=False, collate=collate)
+        with shmfeed.start(pipeline, workers=0) as feed:
+            return [[int(field) for field in batch] for batch in feed.tf_dataset()]
+
+    with pytest.raises(tf.errors.OpError, match="Let collate return as many arrays every time"):
+        read(lambda rows: tuple(map(np.array, rows)))
+    ends = read(lambda rows: (np.array(rows[0]), np.array(rows[-1])))
+    assert ends == [*np.arange(18).reshape(9, 2).tolist(), [18, 18]]
+
+
 def test_an_exact_cast_and_one_that_was_asked_for_are_made():
     source = shmfeed.batches([np.full(2, 0.1)] * 9 + [np.full(2, 7)])
     with shmfeed.start(shmfeed.Pipeline(source, shuffle=False), workers=1) as feed:

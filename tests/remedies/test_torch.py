@@ -1,5 +1,6 @@
 """The remedies around DataLoaders and torch."""
 
+import random
 import threading
 from functools import partial
 from itertools import cycle, islice
@@ -171,7 +172,57 @@ def as_tensors(feed):
     return list(feed.torch())
 
 
+class Drawing(Listing):
+    def __iter__(self):
+        return iter(sorted(self.keys, key=lambda _: self.held()))
+
+
+def drawn_on_ranks(draw):
+    return lambda: np.sort(loading(range(20), sampler=Drawing(range(20), draw), ranks=2)(), axis=None)
+
+
+def after_a_change(change, *, starts_anew):
+    loader = DataLoader(ROWS, 2)
+    with shmfeed.start(from_dataloader(loader), workers=0) as feed:
+        list(feed)
+        change(loader)
+        return one_epoch(from_dataloader(loader)) if starts_anew else list(feed)
+
+
+def a_changed_loader(change, expected):
+    again = partial(after_a_change, change)
+    return [
+        partial(again, starts_anew=False),
+        ("a new feed from the loader", partial(again, starts_anew=True), expected),
+    ]
+
+
+def collating(make):
+    return reading(samples(ROWS), 2, collate=lambda rows: make(torch.tensor(rows, dtype=torch.float32)))
+
+
+def of_unknown_rows(use):
+    return lambda: with_feed(lambda feed: use(feed.torch()), samples(Stream()))
+
+
 CASES = {
+    "a sampler that cannot be seeded": [
+        drawn_on_ranks(lambda: random.SystemRandom().random()),
+        ("from random,", drawn_on_ranks(lambda: random.random()), np.arange(20)),
+        ("np.random", drawn_on_ranks(lambda: np.random.random()), np.arange(20)),
+        ("torch's generator", drawn_on_ranks(lambda: torch.rand(())), np.arange(20)),
+    ],
+    "a new collate_fn": a_changed_loader(lambda loader: setattr(loader, "collate_fn", sum), [1, 5]),
+    "a new batch size": a_changed_loader(lambda loader: setattr(loader.batch_sampler, "batch_size", 4), [ROWS]),
+    "a tensor of MKL-DNN's": [collating(torch.Tensor.to_mkldnn), ("a plain one", collating(torch.clone), HALVES)],
+    "the rows of a stream": [
+        of_unknown_rows(lambda loader: len(loader.sampler)),
+        ("Count them in the loop", of_unknown_rows(lambda loader: sum(map(len, loader))), 4),
+    ],
+    "a loader with no batch size around a feed": [
+        lambda: with_feed(lambda feed: list(DataLoader(feed.torch(), batch_size=None))),
+        ("Use feed.torch() in place", lambda: with_feed(as_tensors), HALVES),
+    ],
     "a loader given to start": a_loader_given_to(shmfeed.start),
     "a loader given to Pipeline": a_loader_given_to(partial(shmfeed.Pipeline, shuffle=False)),
     "a loader given to batches": a_loader_given_to(shmfeed.batches),

@@ -49,12 +49,12 @@ def going_back(source, **options):
         return plain(list(feed.epoch(1))) == epochs[1] != epochs[2]
 
 
-def after_hooks(draw):
+def after_hooks(draw, **options):
     class Shuffling(list):
         def on_epoch_begin(self):
             self.sort(key=lambda _: draw())
 
-    return going_back(samples(Shuffling(range(9))))
+    return going_back(samples(Shuffling(range(9))), **options)
 
 
 def after_an_order(draw):
@@ -181,7 +181,87 @@ def without_row_one(batch_size):
     return read(np.arange(4), batch_size, map_sample=lambda row: row + 0 // int(row - 1), on_error="skip", ranks=2)
 
 
+def with_many_iterators(*, keeps_them):
+    with started(np.arange(4), 2, workers=1) as feed:
+        kept, firsts = [], []
+        for _ in range(257):
+            kept = [*(kept if keeps_them else ()), feed.epoch(0)]
+            firsts.append(next(kept[-1]).tolist())
+        return firsts
+
+
+def grown(*, starts_anew):
+    listed = [0, 1]
+    start = partial(started, np.arange(4), 2, order=lambda epoch, rng: listed, workers=1)
+    with start() as feed:
+        list(feed)
+        listed.extend([2, 3])
+        if not starts_anew:
+            return list(feed)
+    with start() as feed:
+        return list(feed)
+
+
+def counting_epochs(prepare):
+    count = bytearray(1)
+
+    class Counting(Indexed):
+        def on_epoch_end(self):
+            nonlocal count
+            count = prepare(count)
+            count[0] += 1
+
+    dataset = Counting(1, lambda _: count[0])
+    return [read(samples(dataset), 1, epochs=2) for _ in range(2)]
+
+
+def in_another_run(*, seed, epoch=None):
+    """Goes on from the position of a run whose seed was 0, or else from the start of `epoch`."""
+    with started(samples(Reversing(drawn(0).ravel())), 2) as feed:
+        next(iter(feed))
+        saved = feed.state_dict()
+    with started(samples(Reversing(drawn(seed).ravel())), 2) as feed:
+        if epoch is None:
+            feed.load_state_dict(saved)
+        return list(feed.epoch(epoch) if epoch else feed)
+
+
+def drawn(seed):
+    return np.reshape(random.Random(seed).sample(range(6), 6), (3, 2))
+
+
+def nested(depth):
+    return {"inner": nested(depth - 1)} if depth else np.arange(2)
+
+
 CASES = {
+    "a hook that a worker runs again": repeats_itself(partial(after_hooks, workers=1), "np.random"),
+    "many open iterators": [
+        partial(with_many_iterators, keeps_them=True),
+        ("Let go of the old ones", partial(with_many_iterators, keeps_them=False), [[0, 1]] * 257),
+    ],
+    "an order that grows": [
+        partial(grown, starts_anew=False),
+        ("Start a new feed for that", partial(grown, starts_anew=True), HALVES),
+    ],
+    "a change that cannot be taken back": [
+        partial(counting_epochs, lambda count: count),
+        ("a copy of it, and assign that", partial(counting_epochs, copy.copy), [[[0], [1]]] * 2),
+    ],
+    "an object that is made in another order": [
+        partial(in_another_run, seed=1),
+        ("Seed it before it is made", partial(in_another_run, seed=0), drawn(0)[1:]),
+        ("start at a new epoch", partial(in_another_run, seed=1, epoch=1), drawn(1)[::-1, ::-1]),
+    ],
+    "a sample that cannot be pickled": [
+        reading(samples(lambda: iter([lambda: 1])), 1, workers=1),
+        (
+            "Yield arrays, numbers and text",
+            reading(samples(lambda: iter([([1], 2, "a")])), 1, workers=1),
+            [[[[1]], [2], ["a"]]],
+        ),
+    ],
+    "fields that are nested deeply": [reading(nested(40), 2), ("Flatten them", reading(nested(1), 2), [nested(1)])],
     "a generator that is replayed": repeats_itself(after_a_kill, "random,", "np.random", "shmfeed.rng()"),
     "a hook that runs again": repeats_itself(after_hooks, "random,", "np.random", "shmfeed.rng()"),
     "an order that is called again": repeats_itself(after_an_order, "random,", "np.random"),
