@@ -38,7 +38,7 @@ def dataset(core: FeedCore, element_spec: Any) -> Any:
     if view.world_size > 1 and group and group.name == "keras.distribution" and group.divides:
         raise UsageError(
             "Keras would divide this dataset among the processes a second time, and lose rows. "
-            "Use feed.keras(), or give the distribution auto_shard_dataset=False."
+            "Use feed.keras(), or give the distribution auto_shard_dataset=False and the Pipeline drop_last=True."
         )
     fields = None
     if element_spec is None:
