@@ -1,21 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-heavy test-old-keras test-vision lint bench
+.PHONY: demo test test-heavy test-old-keras test-vision bytecode lint bench
 
 demo: .venv/.demo
 	$(BIN)/python examples/demo.py
 
-test: .venv/.dev
+# Tests start thousands of interpreters. Where Python is told to keep no bytecode, each would compile the package again.
+bytecode:
+	$(PYTHON) -m compileall -q shmfeed
+
+test: .venv/.dev bytecode
 	$(BIN)/pytest -n 2 --dist loadfile -m "not heavy"
 
-test-heavy: .venv/.dev
+test-heavy: .venv/.dev bytecode
 	$(BIN)/pytest -n 2 --dist loadfile -m heavy
 
-test-old-keras: .venv/old-keras/.installed
+test-old-keras: .venv/old-keras/.installed bytecode
 	.ci/old-keras
 
-test-vision: .venv/vision/.installed
+test-vision: .venv/vision/.installed bytecode
 	.venv/vision/bin/pytest tests/vision
 
 lint: .venv/.dev

@@ -344,7 +344,7 @@ def test_generators_and_objects_that_reorder_themselves_refuse_selection(choose)
         def on_epoch_end(self):
             self.make = float
 
-    with pytest.raises(UsageError, match="generator cannot be indexed"):
+    with pytest.raises(UsageError, match="generator or iterable cannot be indexed"):
         choose(shmfeed.generator(list))
     hooked = shmfeed.samples(Hooked(4, int))
     for source in hooked, shmfeed.rows((hooked, np.arange(4))):

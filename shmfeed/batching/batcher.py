@@ -8,10 +8,10 @@ import numpy as np
 
 from shmfeed import nest
 from shmfeed.arena.layout import Sink
-from shmfeed.batching import collate, copying, modules, purity
-from shmfeed.batching.collate import Batch, Stack, Unusable
+from shmfeed.batching import collate, converting, copying, modules, purity
+from shmfeed.batching.collate import Batch, Stack
 from shmfeed.batching.guard import Guard, Unlocated
-from shmfeed.errors import ShmfeedError, UserCodeError
+from shmfeed.errors import ShmfeedError, Unusable, UserCodeError
 from shmfeed.plan import padding
 from shmfeed.plan.keys import Stage
 from shmfeed.plan.recipe import Recipe
@@ -109,7 +109,7 @@ class Batcher:
             raise Unlocated(error).at("Batching", self.describe(epoch, start, end)) from None
         if self._map_batch is not None:
             try:
-                result = collate.to_batch(self._call_map_batch(self.writable(batch).value(), epoch, start), pad)
+                result = converting.to_batch(self._call_map_batch(self.writable(batch).value(), epoch, start), pad)
             except (Unlocated, Unusable) as error:
                 self.fail(Unlocated(error).at("map_batch", self.describe(epoch, start, end)), batch.rows() or 1)
                 return None
@@ -168,7 +168,7 @@ class Batcher:
                 if self.recipe.collate is not None:
                     listed.append(self.own(value))
                     continue
-                converted = collate.to_arrays(value, pad)
+                converted = converting.to_arrays(value, pad)
             except (Unlocated, Unusable) as error:
                 self.fail(Unlocated(error).at(what, where(place)))
                 continue
@@ -212,7 +212,7 @@ class Batcher:
         items, row = column.shards[0], int(column.locate(np.array([index]))[0]) if column.picks else index
         assert isinstance(items, Items)
         try:
-            batch = collate.to_batch(self.load(items, epoch, position, row), self.recipe.pad)
+            batch = converting.to_batch(self.load(items, epoch, position, row), self.recipe.pad)
         except (Unlocated, Unusable) as error:
             items.require_unchanged(row, failed=True)
             self.fail(Unlocated(error).at("Loading", items.describe(row)))

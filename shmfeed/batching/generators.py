@@ -8,13 +8,13 @@ from time import perf_counter
 from typing import Any
 
 from shmfeed.arena.layout import NoRoom, Sink
-from shmfeed.batching import collate, single_samples
+from shmfeed.batching import converting, single_samples
 from shmfeed.batching.batcher import MAX_GROUP_SECONDS
-from shmfeed.batching.collate import Batch, Unusable
+from shmfeed.batching.collate import Batch
 from shmfeed.batching.endless import never_ends
 from shmfeed.batching.guard import Guard, Unlocated
 from shmfeed.batching.recutting import positions_in
-from shmfeed.errors import ShmfeedError, UserCodeError
+from shmfeed.errors import ShmfeedError, Unusable, UserCodeError
 from shmfeed.plan.generating import OPEN_SHARDS
 from shmfeed.plan.keys import Stage
 from shmfeed.plan.recipe import Recipe
@@ -124,7 +124,7 @@ class Generators:
         call = Stage.GENERATE, work.shard, shard.position
         try:
             item = self._guard.call(call, work.epoch, shard.position + 1, next, shard.iterator, _END)
-            batch = None if item is _END else collate.to_batch(item, self._recipe.pad)
+            batch = None if item is _END else converting.to_batch(item, self._recipe.pad)
         except (Unlocated, Unusable) as error:
             raise Unlocated(error).at("The generator", self._describe(work.shard, shard.position)) from None
         if batch and not shard.position:

@@ -14,12 +14,12 @@ from xxhash import xxh3_64_hexdigest
 from shmfeed.arena.layout import NoRoom, Sink
 from shmfeed.batching import collate, copying, purity, snapshots
 from shmfeed.batching.batcher import Batcher, Gathered, Samples, put
-from shmfeed.batching.collate import Batch, Unusable
+from shmfeed.batching.collate import Batch
 from shmfeed.batching.guard import Guard
 from shmfeed.batching.inputs import Inputs
 from shmfeed.batching.seeding import Seeder
 from shmfeed.batching.user_code import UserCode
-from shmfeed.errors import ServerError, ShmfeedError
+from shmfeed.errors import ServerError, ShmfeedError, Unusable
 from shmfeed.formats.array import AnyArray
 from shmfeed.plan.loader_traits import LoaderTraits
 from shmfeed.plan.planner import Route

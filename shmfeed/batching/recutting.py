@@ -8,10 +8,10 @@ import numpy as np
 from shmfeed.arena.layout import Sink
 from shmfeed.batching import chunks, collate, single_samples
 from shmfeed.batching.batcher import ROWS_PER_POSITION, Batcher, Gathered
-from shmfeed.batching.collate import Batch, Unusable
+from shmfeed.batching.collate import Batch
 from shmfeed.batching.guard import Guard, Unlocated
 from shmfeed.batching.inputs import Inputs, Mixer
-from shmfeed.errors import UsageError, UserCodeError
+from shmfeed.errors import Unusable, UsageError, UserCodeError
 from shmfeed.formats.array import Indices
 from shmfeed.plan.phases import Phase, phases_over
 from shmfeed.plan.recipe import Recipe

@@ -7,7 +7,7 @@ import numpy as np
 
 from shmfeed import nest
 from shmfeed.arena.layout import Sink, Spec
-from shmfeed.batching import collate, copying
+from shmfeed.batching import converting, copying
 from shmfeed.batching.batcher import ROWS_PER_POSITION, Batcher, Gathered, Samples
 from shmfeed.batching.collate import Batch, Stack
 from shmfeed.batching.guard import Unlocated
@@ -181,7 +181,7 @@ class RowBatcher(IndexedBatcher):
             return copying.private(value) if self.recipe.map_sample else value
         frames = Stack(len(row), self.recipe.pad)
         for one in row:
-            frames.add(*collate.to_arrays(self.load(items, epoch, position, one), self.recipe.pad))
+            frames.add(*converting.to_arrays(self.load(items, epoch, position, one), self.recipe.pad))
         return frames.batch().value()
 
 

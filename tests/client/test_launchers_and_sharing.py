@@ -82,7 +82,7 @@ def test_unfinished_passes_move_nothing_with_several_ranks():
         first = [batch for _, batch in zip(range(3), feed, strict=False)]
         assert joined(feed)[:24] == joined(first)
         next(iter(feed)), next(iter(feed))
-        with pytest.raises(shmfeed.UsageError, match=r"feed\.epoch"):
+        with pytest.raises(shmfeed.UsageError, match=r"set_epoch\(e\)"):
             next(iter(feed))
 
 
