@@ -27,6 +27,7 @@ class BlockRoute(Route, frozen=True, kw_only=True):
     #: The rows in each block, as int64.
     block_rows: bytes
     evicts_newest: ClassVar[bool] = True
+    has_like_tasks: ClassVar[bool] = False
 
     def planners(self, context: Context) -> Callable[[Start], Planner]:
         return partial(BlockPlanner, self, context)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice
+from typing import ClassVar
 
 from msgspec.structs import replace
 
@@ -75,6 +76,8 @@ class GeneratorRoute(Route, frozen=True, kw_only=True):
     @property
     def known_total(self) -> int | None:
         return self.total or self.stated_total
+
+    has_like_tasks: ClassVar[bool] = False
 
     def planners(self, context: Context) -> Callable[[Start], Planner]:
         return partial(GeneratorPlanner, self, context, Runs(context))

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import islice
+from typing import ClassVar
 
 from shmfeed.arena.space import aligned
 from shmfeed.errors import UserCodeError
@@ -37,6 +38,7 @@ class RowCount:
 class ItemRoute(Route, frozen=True, kw_only=True):
     items: int
     largest_input_bytes: int = 0
+    has_like_tasks: ClassVar[bool] = False
 
     def planners(self, context: Context) -> Callable[[Start], Planner]:
         return partial(ItemPlanner, self, context, RowCount())

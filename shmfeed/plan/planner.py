@@ -79,6 +79,8 @@ class Route(Message, frozen=True, kw_only=True):
     cuts_batches: bool = False
     #: Whether each kept input is used once an epoch in a random order, so that evicting the oldest would keep none.
     evicts_newest: ClassVar[bool] = False
+    #: Whether nearly all its tasks make batches, so that the latest tell how much the next will sleep.
+    has_like_tasks: ClassVar[bool] = True
 
     def planners(self, context: Context) -> "Callable[[Start], Planner]":
         return partial(Planner, self, context)

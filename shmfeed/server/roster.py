@@ -8,6 +8,8 @@ from shmfeed.plan.budget import Budget
 from shmfeed.plan.regions import Job
 from shmfeed.plan.tasks import Usage, Work
 
+# After this many tasks with no sleep, workers are taken never to sleep.
+AWAKE_TASKS = 32
 # Sleep is weighed over about this many tasks, and less of it than this may be chance.
 REMEMBERED_TASKS = 16
 LEAST_SLEEP_SECONDS = 0.005
@@ -46,16 +48,21 @@ class Roster:
         #: The worker of each shard that is open, by run and shard. A shard goes back to the same one in each epoch.
         self._homes: dict[tuple[int, int], Worker] = {}
         self._by_shard: dict[int, Worker] = {}
+        self._awake_tasks = AWAKE_TASKS
         self._asleep_seconds = self._cpu_seconds = 0.0
+        self._has_like_tasks = budget.demand.plan.route.has_like_tasks
         self._heap_bytes = 1
         #: How many more workers would be of use, and are paid for.
         self.vacancies = 0
 
     @property
     def useful(self) -> int:
-        """How many may be busy at once. Any more would gain nothing, and each would hold a batch's temporaries."""
+        """Workers that never sleep gain nothing by outnumbering the cores, and each holds a batch's temporaries."""
+        count, cores = len(self.workers), self._budget.demand.cores
+        if not self._has_like_tasks:
+            return count if self._awake_tasks < AWAKE_TASKS else min(count, 2 * cores)
         # Twice what the sleep so far calls for, since it comes unevenly.
-        return min(len(self.workers), round(self._budget.demand.cores * (1 + 2 * self._sleep_ratio)))
+        return min(count, round(cores * (1 + 2 * self._sleep_ratio)))
 
     @property
     def _sleep_ratio(self) -> float:
@@ -78,8 +85,8 @@ class Roster:
 
     @property
     def is_saturated(self) -> bool:
-        """Whether idle workers are better left so. Shards cannot wait for others, so with those none is."""
-        return bool(self.idle) and not self._homes and self._busy >= self.useful
+        """Whether idle workers are better left so."""
+        return self._has_like_tasks and bool(self.idle) and self._busy >= self.useful
 
     def _home_for(self, home: tuple[int, int]) -> Worker | None:
         if worker := self._by_shard.get(home[1]):
@@ -138,6 +145,7 @@ class Roster:
             self.finishing.pop(worker, None)
             self.idle.append(worker)
             self._busy -= 1
+        self._awake_tasks = 0 if usage.asleep_seconds else self._awake_tasks + 1
         self._weigh_sleep(usage)
         return assignment
 
