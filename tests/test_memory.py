@@ -44,6 +44,7 @@ def test_the_least_budget_is_kept_too(tmp_path):
     assert sum(use(pipeline, 60, workers=4, memory="70MiB")) <= 70 * MIB
 
 
+@pytest.mark.heavy
 def test_many_epochs_with_validation_and_hooks_stay_level():
     class Shuffling(list):
         def on_epoch_end(self):

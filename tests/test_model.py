@@ -290,7 +290,13 @@ def open_feeds(chance, case, world_size, stack):
     return feeds
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SHMFEED_CASES", 60))))
+QUICK_CASES = 10
+SEEDS = range(int(os.environ.get("SHMFEED_CASES", 60)))
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.heavy] * (seed >= QUICK_CASES)) for seed in SEEDS]
+)
 def test_a_feed_gives_what_the_model_says_whatever_its_consumer_does(seed, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     chance = random.Random(seed)
