@@ -53,6 +53,7 @@ def test_batches_of_a_million_shuffled_rows_stay_within_the_budget(tmp_path):
     assert max(used) <= 128 << 20
 
 
+@pytest.mark.heavy
 def test_400_epochs_with_hooks_leave_memory_and_processes_level():
     source = """
         import numpy as np, psutil, shmfeed

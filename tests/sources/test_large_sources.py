@@ -51,6 +51,7 @@ def test_a_virtual_dataset_packs_its_sources_too(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("count", [packed.MAX_LIVE, 2 * packed.MAX_LIVE])
+@pytest.mark.heavy
 def test_thousands_of_shards_keep_the_least_budget(tmp_path, count):
     source = shmfeed.arrays([write(tmp_path / "a.h5", 0, "gzip")] * count, ("x", "y"))
     pipeline = shmfeed.Pipeline(source, 64, shuffle=True)
