@@ -17,6 +17,8 @@ from typing import Any
 
 import numpy as np
 
+from shmfeed.values.tensors import is_tensor
+
 _OURS = f"{Path(__file__).parents[1]}/"
 _NOT_USERS = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, "<frozen", _OURS)
 SCALARS = (str, bytes, int, float, complex, type(None), np.generic, np.dtype, range, slice, PurePath, Enum, date)
@@ -184,11 +186,6 @@ def walk(
             for step, part in parts(found, entries):
                 if (not issubclass(type(part), SCALARS) or isinstance(part, Enum)) and not is_unused(found, step):
                     queue.append(part)
-
-
-def is_tensor(found: object) -> bool:
-    """Of torch, and of any device and layout."""
-    return "torch" in sys.modules and issubclass(type(found), sys.modules["torch"].Tensor)
 
 
 def is_dense_tensor_on_cpu(found: Any) -> bool:

@@ -18,6 +18,7 @@ from xxhash import xxh3_64_intdigest
 
 from shmfeed.batching import objects
 from shmfeed.batching.objects import CONTAINERS, SCALARS
+from shmfeed.values.tensors import is_tensor
 
 SAMPLED_CELLS = 4096
 # Going through Python objects is this many times slower than hashing as many bytes.
@@ -76,7 +77,7 @@ def take(roots: dict[str, object], effort: Effort, is_unused: Callable[[object, 
         else:
             bytes_left -= values.nbytes
             # A tensor that NumPy cannot see may be replaced by one that has been written to as often.
-            is_opaque = objects.is_tensor(found) and not _is_plain_tensor(found)
+            is_opaque = is_tensor(found) and not _is_plain_tensor(found)
             snapshot[path] = Sign(_hash(values), found if is_opaque else None)
             # A subclass of list may have attributes beside its entries.
             own = objects.attributes(found) if isinstance(found, CONTAINERS) else {}
@@ -135,7 +136,7 @@ def _values_of(found: Any, most_bytes: int, effort: Effort) -> np.ndarray[Any, A
             values = np.asarray(memoryview(found))
         elif hasattr(kind, "iloc") and found.ndim == 1:
             values = found.iloc[:: len(found) * 8 * OBJECT_COST // max(most_bytes, 1 << 18) + 1].to_numpy()
-        elif objects.is_tensor(found):
+        elif is_tensor(found):
             # The count of writes stands in for values that NumPy cannot see.
             values = np.array([found._version, found.numel()])
             values = found.detach().numpy() if _is_plain_tensor(found) else values

@@ -14,8 +14,9 @@ _SMALL_FLOATS = ("bfloat16", "float8_")
 
 
 def is_tensor(value: object) -> bool:
+    """Of torch, and of any device and layout. Unlike `isinstance`, it runs none of the value's own code."""
     torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    return torch is not None and issubclass(type(value), torch.Tensor)
 
 
 def to_array(tensor: Any) -> NDArray[Any]:
